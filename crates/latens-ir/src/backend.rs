@@ -1,0 +1,114 @@
+//! The contract between the runtime and a device.
+//!
+//! Uploads, launches, fences and downloads take effect in the order of their calls. Memory that is
+//! dropped may be handed out again at once, since that order protects it.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::task::Task;
+
+/// The alignment of every allocation.
+pub const ALIGNMENT: usize = 256;
+
+/// A device, as its worker thread drives it.
+pub trait Backend {
+    /// The bytes that the device has in all.
+    fn capacity(&self) -> usize;
+
+    /// Memory with unspecified contents, or an `OutOfMemory` error once the cache has been freed.
+    /// Memory in use and cached memory together should stay near `budget`.
+    fn allocate(&mut self, bytes: usize, budget: usize) -> Result<Box<dyn Memory>>;
+
+    /// Prepares each task, all at once so that compilers can run in parallel.
+    fn compile(&mut self, tasks: &[&Task]) -> Vec<Result<Box<dyn Program>>>;
+
+    /// Copies host bytes to the start of `memory`.
+    fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()>;
+
+    /// Starts to fetch `range` of `memory`, which the caller keeps unchanged until it has read it.
+    fn download(&mut self, memory: &dyn Memory, range: Range<usize>) -> Result<Box<dyn Download>>;
+
+    /// A fence behind all work so far.
+    fn fence(&mut self) -> Result<Arc<dyn Fence>>;
+
+    /// A clean record for one check to report to.
+    fn status(&mut self) -> Result<Box<dyn Status>>;
+}
+
+/// A block of device memory. Dropping it, on any thread, frees it.
+pub trait Memory: Any + Send + Sync {
+    /// The size that was asked for.
+    fn bytes(&self) -> usize;
+}
+
+/// A compiled task.
+pub trait Program {
+    /// A hash of the generated code, which programs for other sizes may share.
+    fn code_hash(&self) -> Option<u64> {
+        None
+    }
+
+    /// The bytes of scratch memory that a launch needs.
+    fn workspace(&self) -> usize {
+        0
+    }
+
+    /// Starts the task.
+    fn launch(&self, arguments: &Arguments) -> Result<()>;
+}
+
+/// What varies between launches of one program.
+pub struct Arguments<'a> {
+    /// The buffers.
+    pub buffers: &'a [&'a dyn Memory],
+    /// The offset of each access, in elements.
+    pub offsets: &'a [usize],
+    /// The bits of each scalar.
+    pub scalars: &'a [u64],
+    /// A record for each check.
+    pub statuses: &'a [&'a dyn Status],
+    /// The scratch memory, if the program asked for any.
+    pub workspace: Option<&'a dyn Memory>,
+}
+
+/// A point in a device's work.
+pub trait Fence: Send + Sync {
+    /// Whether the device has passed it. This never blocks.
+    fn is_done(&self) -> Result<bool>;
+}
+
+/// Bytes on their way to the host.
+pub trait Download: Send {
+    /// Whether [`read`](Self::read) may be called. This never blocks.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Copies the bytes out, on the calling thread. `memory` is the one that was asked for.
+    fn read(&self, memory: &dyn Memory, out: &mut [u8]) -> Result<()>;
+}
+
+/// Where a check reports.
+pub trait Status: Any + Send + Sync {
+    /// The least payload that was reported, once a fence behind the check is done.
+    fn read(&self) -> Result<Option<i64>>;
+}
+
+/// Waits for a device. It spins at first, since most waits are a few microseconds, and sleeps once
+/// that costs under a percent of the time already waited.
+pub fn poll_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    if is_done()? {
+        return Ok(());
+    }
+    let start = Instant::now();
+    while !is_done()? {
+        match start.elapsed().as_micros() {
+            ..200 => std::hint::spin_loop(),
+            200..20_000 => std::thread::yield_now(),
+            waited => std::thread::sleep(Duration::from_micros((waited / 200).min(2000) as u64)),
+        }
+    }
+    Ok(())
+}

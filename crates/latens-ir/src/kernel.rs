@@ -1,0 +1,161 @@
+//! The IR of a fused kernel.
+//!
+//! A kernel walks a grid of rows and columns, each of which may span several axes. Reductions fold
+//! the columns of a row. A kernel without one has a single row.
+
+use smallvec::SmallVec;
+
+use crate::layout::numel;
+use crate::{DType, Dims, MapOp, ReduceOp, Strides};
+
+/// The longest row whose reductions may feed its elements within one kernel.
+pub const MAX_RESIDENT_ROW: usize = 8192;
+/// Back ends may load this many elements at once from an [`aligned`](Access::aligned) access.
+pub const VECTOR: usize = 4;
+
+/// The result of the instruction at this position.
+pub type Register = usize;
+
+/// How often a value varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Level {
+    /// Once for each row.
+    Row,
+    /// Once for each element.
+    Element,
+}
+
+/// A map from the grid to positions in a buffer. Its offset is a launch argument.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    /// The stride of each row axis.
+    pub rows: Strides,
+    /// The stride of each column axis.
+    pub columns: Strides,
+    /// Whether the offset is always a multiple of [`VECTOR`].
+    pub aligned: bool,
+}
+
+impl Access {
+    /// How often the position varies.
+    pub fn level(&self) -> Level {
+        if self.columns.iter().all(|&stride| stride == 0) { Level::Row } else { Level::Element }
+    }
+}
+
+/// What an instruction does. `buffer`, `access`, `Scalar` and `status` index the launch arguments.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Action {
+    /// A scalar argument.
+    Scalar(usize),
+    /// The position that an access maps to, as `I64`.
+    Position { access: usize },
+    /// Reads a buffer.
+    Load { buffer: usize, access: usize },
+    /// Reads a buffer `index` (an `I64`) steps of `stride` further on. See `Primitive::Gather`.
+    Gather { buffer: usize, access: usize, index: Register, len: usize, stride: isize },
+    /// Converts by one [`DType::cast_step`].
+    Cast(Register),
+    /// A [lowered](MapOp::lowered) scalar op.
+    Map(MapOp, SmallVec<[Register; 3]>),
+    /// Folds each row. The order of the fold depends on the row's length alone.
+    Reduce(ReduceOp, SmallVec<[Register; 3]>),
+    /// Writes a buffer, once for each value of the instruction's level.
+    Store { buffer: usize, access: usize, value: Register },
+    /// Reports the least `payload` (an `I64`) at which `bad` is true.
+    Check { status: usize, bad: Register, payload: Register },
+}
+
+impl Action {
+    /// The registers that this reads.
+    pub fn operands(&self) -> SmallVec<[Register; 3]> {
+        match *self {
+            Self::Scalar(_) | Self::Position { .. } | Self::Load { .. } => SmallVec::new(),
+            Self::Gather { index: value, .. } | Self::Cast(value) | Self::Store { value, .. } => {
+                SmallVec::from_slice(&[value])
+            }
+            Self::Map(_, ref operands) | Self::Reduce(_, ref operands) => operands.clone(),
+            Self::Check { bad, payload, .. } => SmallVec::from_slice(&[bad, payload]),
+        }
+    }
+}
+
+/// One step of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Instruction {
+    /// What it does.
+    pub action: Action,
+    /// The dtype of the value that it makes or stores.
+    pub dtype: DType,
+    /// How often it runs. Operands of a lower level are repeated.
+    pub level: Level,
+}
+
+/// A fused run of maps, gathers, reductions and checks.
+///
+/// A stored buffer may be a loaded one only if both use the same access and the stored value is
+/// made no earlier than the last use of the loaded one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The axes that number the rows, from the outermost.
+    pub rows: Dims,
+    /// The axes that number the columns.
+    pub columns: Dims,
+    /// The index maps.
+    pub accesses: Vec<Access>,
+    /// The program, each instruction after its operands.
+    pub instructions: Vec<Instruction>,
+}
+
+impl Kernel {
+    /// The number of rows.
+    pub fn row_count(&self) -> usize {
+        numel(&self.rows)
+    }
+
+    /// The length of a row.
+    pub fn row_len(&self) -> usize {
+        numel(&self.columns)
+    }
+
+    /// The reductions, with their positions.
+    pub fn reductions(&self) -> impl Iterator<Item = (Register, ReduceOp)> + '_ {
+        self.instructions.iter().enumerate().filter_map(|(at, instruction)| match instruction.action {
+            Action::Reduce(op, _) => Some((at, op)),
+            _ => None,
+        })
+    }
+
+    /// For each instruction, whether it needs the result of a reduction.
+    pub fn after_reduction(&self) -> Vec<bool> {
+        let mut late = Vec::with_capacity(self.instructions.len());
+        for instruction in &self.instructions {
+            let waits = |&at: &Register| late[at] || matches!(self.instructions[at].action, Action::Reduce(..));
+            late.push(instruction.action.operands().iter().any(waits));
+        }
+        late
+    }
+
+    /// Whether a row's elements are needed again after a reduction, so that it must be kept whole.
+    pub fn keeps_rows(&self) -> bool {
+        self.instructions.iter().zip(self.after_reduction()).any(|(instruction, late)| {
+            late && (instruction.level == Level::Element || matches!(instruction.action, Action::Reduce(..)))
+        })
+    }
+
+    /// Whether more of the memory traffic runs across rows than along them.
+    pub fn runs_across_rows(&self) -> bool {
+        let vote = |instruction: &Instruction| match instruction.action {
+            Action::Load { access, .. } | Action::Store { access, .. } | Action::Gather { access, .. } => {
+                let Access { rows, columns, .. } = &self.accesses[access];
+                match (rows.last(), columns.last()) {
+                    (Some(&across), Some(&along)) if across != 0 && along != 0 => (along.abs() - across.abs()).signum(),
+                    _ => 0,
+                }
+            }
+            _ => 0,
+        };
+        !self.keeps_rows() && self.instructions.iter().map(vote).sum::<isize>() > 0
+    }
+}

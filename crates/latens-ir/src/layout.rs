@@ -1,0 +1,143 @@
+//! Shapes, strides, and the views that can be made without a copy.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::{Result, ensure, err};
+
+/// The lengths of a tensor's axes.
+pub type Dims = SmallVec<[usize; 4]>;
+/// The distance between neighbours along each axis, in elements.
+pub type Strides = SmallVec<[isize; 4]>;
+
+/// The most axes that a tensor may have.
+pub const MAX_RANK: usize = 32;
+/// The most elements that a tensor may have, stored or not. An empty tensor's other axes count.
+pub const MAX_ELEMENTS: usize = 1 << 40;
+
+/// The number of elements of a shape that has passed [`check_shape`].
+#[inline]
+pub fn numel(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+/// Refuses a shape that is past the limits.
+pub fn check_shape(shape: &[usize]) -> Result<()> {
+    ensure!(shape.len() <= MAX_RANK, Shape, "{} axes are more than the limit of {MAX_RANK}", shape.len());
+    let count = (shape.iter())
+        .try_fold(1_usize, |count, &len| count.checked_mul(len.max(1)))
+        .ok_or_else(|| err!(Shape, "the size of shape {shape:?} overflows; the limit is 2^40 elements"))?;
+    ensure!(count <= MAX_ELEMENTS, OutOfMemory, "shape {shape:?} is larger than the limit of 2^40 elements");
+    Ok(())
+}
+
+/// The shape that both broadcast to.
+pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Dims::from_slice(long);
+    for (len, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        ensure!(*len == other || *len == 1 || other == 1, Shape, "shapes {a:?} and {b:?} do not broadcast");
+        if *len == 1 {
+            *len = other;
+        }
+    }
+    check_shape(&shape)?;
+    Ok(shape)
+}
+
+/// Where the elements of a tensor lie in a buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    /// The length of each axis.
+    pub shape: Dims,
+    /// The step along each axis.
+    pub strides: Strides,
+    /// The position of the first element.
+    pub offset: usize,
+}
+
+impl Layout {
+    /// The row-major layout of `shape`.
+    pub fn contiguous(shape: &[usize]) -> Layout {
+        let mut strides: Strides = smallvec![0; shape.len()];
+        let mut step = 1;
+        for (stride, &len) in strides.iter_mut().zip(shape).rev() {
+            *stride = step;
+            step *= len.max(1) as isize;
+        }
+        Layout { shape: Dims::from_slice(shape), strides, offset: 0 }
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        numel(&self.shape)
+    }
+
+    /// Whether the elements lie in row-major order with no gaps, from any offset.
+    pub fn is_contiguous(&self) -> bool {
+        self.numel() == 0 || matches!(self.runs()[..], [] | [(_, 1)])
+    }
+
+    /// The same walk with the fewest axes, as (length, stride) from the outermost.
+    pub fn runs(&self) -> SmallVec<[(usize, isize); 4]> {
+        let mut runs = SmallVec::<[(usize, isize); 4]>::new();
+        for (&len, &stride) in self.shape.iter().zip(&self.strides).filter(|(len, _)| **len != 1) {
+            match runs.last_mut() {
+                Some(outer) if outer.1 == stride * len as isize => *outer = (outer.0 * len, stride),
+                _ => runs.push((len, stride)),
+            }
+        }
+        runs
+    }
+
+    /// The position of the element that is number `flat` in row-major order.
+    pub fn position(&self, mut flat: usize) -> usize {
+        let mut position = self.offset as isize;
+        for (&len, &stride) in self.shape.iter().zip(&self.strides).rev() {
+            position += (flat % len) as isize * stride;
+            flat /= len;
+        }
+        position as usize
+    }
+
+    /// The view that repeats this one to fill `shape`.
+    pub fn broadcast(&self, shape: &[usize]) -> Result<Layout> {
+        check_shape(shape)?;
+        let mismatch = || err!(Shape, "shape {:?} does not broadcast to {shape:?}", self.shape);
+        let added = shape.len().checked_sub(self.shape.len()).ok_or_else(mismatch)?;
+        let mut strides: Strides = smallvec![0; shape.len()];
+        for (axis, &len) in self.shape.iter().enumerate() {
+            if len == shape[added + axis] {
+                strides[added + axis] = self.strides[axis];
+            } else if len != 1 {
+                return Err(mismatch());
+            }
+        }
+        Ok(Layout { shape: Dims::from_slice(shape), strides, offset: self.offset })
+    }
+
+    /// The view whose axis `i` is this one's axis `order[i]`.
+    pub fn permute(&self, order: &[usize]) -> Layout {
+        Layout {
+            shape: order.iter().map(|&axis| self.shape[axis]).collect(),
+            strides: order.iter().map(|&axis| self.strides[axis]).collect(),
+            offset: self.offset,
+        }
+    }
+
+    /// The same elements in the same order as `shape`, if strides can express that.
+    pub fn reshape(&self, shape: &[usize]) -> Option<Layout> {
+        let mut layout = Layout { offset: self.offset, ..Layout::contiguous(shape) };
+        if self.is_contiguous() {
+            return Some(layout);
+        }
+        let mut runs = self.runs();
+        for (stride, &len) in layout.strides.iter_mut().zip(shape).rev().filter(|(_, len)| **len != 1) {
+            let (run, step) = runs.pop().filter(|(run, _)| run % len == 0)?;
+            *stride = step;
+            if run != len {
+                runs.push((run / len, step * len as isize));
+            }
+        }
+        Some(layout)
+    }
+}

@@ -1,0 +1,22 @@
+//! The vocabulary that the crates of `latens` share: dtypes, layouts, primitives, the kernel IR,
+//! errors, and the contract of a back end.
+
+#![forbid(unsafe_code)]
+
+pub mod backend;
+pub mod block_cache;
+mod dtype;
+mod error;
+pub mod kernel;
+pub mod layout;
+mod map_op;
+pub mod number;
+mod primitive;
+pub mod task;
+
+pub use dtype::{DType, Kind};
+pub use error::{AsyncError, Error, ErrorKind, Result, Site};
+pub use layout::{Dims, Layout, Strides};
+pub use map_op::MapOp;
+pub use number::Number;
+pub use primitive::{Axes, Primitive, ReduceOp};

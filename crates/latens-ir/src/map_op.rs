@@ -1,0 +1,127 @@
+//! The table of scalar ops.
+
+use crate::{DType, Kind, Result, ensure};
+
+/// The dtypes that a scalar op works in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Domain {
+    Any,
+    /// Everything but `Bool`.
+    Numbers,
+    /// `Bool` and the integers.
+    Bits,
+    /// Floats. Anything else is converted to `F32` first.
+    Floats,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Gives {
+    Same,
+    Bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rounding {
+    /// One right answer, so every back end and the host give the same bits.
+    Exact,
+    /// Each back end has its own approximation.
+    Approximate,
+}
+
+macro_rules! table {
+    ($($op:ident $name:literal $arity:literal $domain:ident $gives:ident $rounding:ident;)*) => {
+        /// A function of one to three scalars, applied to each element.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum MapOp {
+            $(#[doc = concat!("`", $name, "`")] $op,)*
+        }
+
+        impl MapOp {
+            /// Every op.
+            pub const ALL: &[MapOp] = &[$(Self::$op),*];
+
+            const ROWS: &[(&str, usize, Domain, Gives, Rounding)] =
+                &[$(($name, $arity, Domain::$domain, Gives::$gives, Rounding::$rounding)),*];
+        }
+    };
+}
+
+table! {
+    Copy        "copy"          1 Any     Same Exact;
+    Select      "select"        3 Any     Same Exact;
+    Add         "add"           2 Any     Same Exact;
+    Sub         "sub"           2 Numbers Same Exact;
+    Mul         "mul"           2 Any     Same Exact;
+    MulAdd      "mul_add"       3 Numbers Same Exact;
+    Div         "div"           2 Floats  Same Exact;
+    FloorDiv    "floor_div"     2 Numbers Same Exact;
+    Rem         "rem"           2 Numbers Same Exact;
+    Neg         "neg"           1 Numbers Same Exact;
+    Maximum     "maximum"       2 Any     Same Exact;
+    Minimum     "minimum"       2 Any     Same Exact;
+    And         "bitand"        2 Bits    Same Exact;
+    Or          "bitor"         2 Bits    Same Exact;
+    Xor         "bitxor"        2 Bits    Same Exact;
+    Not         "not"           1 Bits    Same Exact;
+    Eq          "eq"            2 Any     Bool Exact;
+    Ne          "ne"            2 Any     Bool Exact;
+    Lt          "lt"            2 Any     Bool Exact;
+    Le          "le"            2 Any     Bool Exact;
+    Sqrt        "sqrt"          1 Floats  Same Exact;
+    Exp         "exp"           1 Floats  Same Approximate;
+    Log         "log"           1 Floats  Same Approximate;
+    Tanh        "tanh"          1 Floats  Same Approximate;
+}
+
+impl MapOp {
+    /// The op's name in messages and in generated code.
+    pub fn name(self) -> &'static str {
+        Self::ROWS[self as usize].0
+    }
+
+    /// The number of operands.
+    pub fn arity(self) -> usize {
+        Self::ROWS[self as usize].1
+    }
+
+    /// Whether the result is the same on every back end, so that the host may compute it.
+    pub fn is_exact(self) -> bool {
+        Self::ROWS[self as usize].4 == Rounding::Exact
+    }
+
+    /// The dtype that the op works in when its operands promote to `dtype`.
+    #[inline]
+    pub fn compute_dtype(self, dtype: DType) -> Result<DType> {
+        let domain = Self::ROWS[self as usize].2;
+        let fits = match domain {
+            Domain::Any | Domain::Floats => true,
+            Domain::Numbers => dtype.kind() != Kind::Bool,
+            Domain::Bits => !dtype.is_float(),
+        };
+        ensure!(fits, DType, "{} is not defined for {dtype}; cast the operands first", self.name());
+        Ok(if domain == Domain::Floats { dtype.or_float() } else { dtype })
+    }
+
+    /// The dtype that operand number `index` is converted to.
+    pub fn operand_dtype(self, index: usize, compute: DType) -> DType {
+        if self == Self::Select && index == 0 { DType::Bool } else { compute }
+    }
+
+    /// The dtype of the result.
+    pub fn result_dtype(self, compute: DType) -> DType {
+        match Self::ROWS[self as usize].3 {
+            Gives::Same => compute,
+            Gives::Bool => DType::Bool,
+        }
+    }
+
+    /// The op that a back end runs for this one, and the dtype that it runs in. Back ends treat
+    /// `Bool` as `U8` and do no arithmetic on 16-bit floats.
+    pub fn lowered(self, compute: DType) -> (MapOp, DType) {
+        match (self, compute) {
+            (Self::Add, DType::Bool) => (Self::Or, compute),
+            (Self::Copy | Self::Select, _) => (self, compute),
+            _ => (self, compute.widened()),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! One host value of any dtype, and its encoding.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use crate::{DType, Kind};
+
+/// A scalar that has a kind but no dtype yet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Number {
+    /// A truth value.
+    Bool(bool),
+    /// A whole number.
+    Integer(i128),
+    /// A floating-point number.
+    Float(f64),
+}
+
+impl Number {
+    /// The family of dtypes that this belongs to.
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Bool(_) => Kind::Bool,
+            Self::Integer(_) => Kind::Integer,
+            Self::Float(_) => Kind::Float,
+        }
+    }
+
+    /// The dtype of an op between this scalar and a tensor of `dtype`.
+    pub fn promote(self, dtype: DType) -> DType {
+        match self.kind() {
+            kind if kind <= dtype.kind() => dtype,
+            Kind::Float => DType::F32,
+            _ => DType::I64,
+        }
+    }
+
+    /// The nearest `f64`.
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Self::Bool(value) => f64::from(value),
+            Self::Integer(value) => value as f64,
+            Self::Float(value) => value,
+        }
+    }
+
+    /// The value, if it is whole.
+    pub fn to_integer(self) -> Option<i128> {
+        match self {
+            Self::Bool(value) => Some(value.into()),
+            Self::Integer(value) => Some(value),
+            Self::Float(value) => (value.fract() == 0.0 && value.abs() < 1e38).then_some(value as i128),
+        }
+    }
+
+    /// The bits of this value as a `dtype`, in the low bytes. A float dtype rounds to nearest;
+    /// any other gives `None` unless it holds the value exactly.
+    pub fn encode(self, dtype: DType) -> Option<u64> {
+        Some(match dtype {
+            DType::Bool => u8::try_from(self.to_integer()?).ok().filter(|&bit| bit <= 1)?.into(),
+            DType::U8 => u8::try_from(self.to_integer()?).ok()?.into(),
+            DType::I32 => i32::try_from(self.to_integer()?).ok()?.cast_unsigned().into(),
+            DType::U32 => u32::try_from(self.to_integer()?).ok()?.into(),
+            DType::I64 => i64::try_from(self.to_integer()?).ok()?.cast_unsigned(),
+            DType::F16 => f16::from_f32(round_to_odd(self.to_f64())).to_bits().into(),
+            DType::BF16 => bf16::from_f32(round_to_odd(self.to_f64())).to_bits().into(),
+            DType::F32 => (self.to_f64() as f32).to_bits().into(),
+            DType::F64 => self.to_f64().to_bits(),
+        })
+    }
+
+    /// As [`encode`](Self::encode), but never rounding.
+    pub fn encode_exactly(self, dtype: DType) -> Option<u64> {
+        self.encode(dtype).filter(|&bits| match (self, Self::decode(bits, dtype)) {
+            (Self::Float(a), Self::Float(b)) => a == b || a.is_nan(),
+            (a, b) => a.to_integer() == b.to_integer(),
+        })
+    }
+
+    /// The value whose bits as a `dtype` are the low bytes of `bits`.
+    pub fn decode(bits: u64, dtype: DType) -> Number {
+        match dtype {
+            DType::Bool => Self::Bool(bits as u8 != 0),
+            DType::U8 => Self::Integer((bits as u8).into()),
+            DType::I32 => Self::Integer((bits as i32).into()),
+            DType::U32 => Self::Integer((bits as u32).into()),
+            DType::I64 => Self::Integer(bits.cast_signed().into()),
+            DType::F16 => Self::Float(f16::from_bits(bits as u16).to_f64()),
+            DType::BF16 => Self::Float(bf16::from_bits(bits as u16).to_f64()),
+            DType::F32 => Self::Float(f32::from_bits(bits as u32).into()),
+            DType::F64 => Self::Float(f64::from_bits(bits)),
+        }
+    }
+}
+
+impl fmt::Display for Number {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bool(value) => value.fmt(f),
+            Self::Integer(value) => value.fmt(f),
+            Self::Float(value) => write!(f, "{value:?}"),
+        }
+    }
+}
+
+/// The bits of one little-endian element of up to eight bytes.
+pub fn bits_of(element: &[u8]) -> u64 {
+    let mut bytes = [0; 8];
+    bytes[..element.len()].copy_from_slice(element);
+    u64::from_le_bytes(bytes)
+}
+
+/// Narrows so that a second rounding, to a 16-bit float, gives what one direct rounding would.
+#[inline(always)]
+pub fn round_to_odd(value: f64) -> f32 {
+    let near = value as f32;
+    let toward_zero = near.to_bits() - u32::from(f64::from(near).abs() > value.abs());
+    f32::from_bits(toward_zero | u32::from(f64::from(near) != value))
+}

@@ -1,0 +1,145 @@
+//! The primitives that a window records, and their shape rules.
+
+use crate::layout::{broadcast_shapes, check_shape};
+use crate::{DType, Dims, MapOp, Number, Result, ensure};
+
+/// A set of axes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Axes(u32);
+
+impl Axes {
+    /// Whether `axis` is in the set.
+    pub fn contains(self, axis: usize) -> bool {
+        self.0 >> axis & 1 == 1
+    }
+}
+
+impl FromIterator<usize> for Axes {
+    fn from_iter<I: IntoIterator<Item = usize>>(axes: I) -> Axes {
+        Axes(axes.into_iter().fold(0, |set, axis| set | 1 << axis))
+    }
+}
+
+/// A way to fold many elements into one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ReduceOp {
+    /// The sum.
+    Sum,
+    /// The sum of the products of two operands. Products are not rounded before they are added.
+    Dot,
+    /// The product.
+    Prod,
+    /// The largest, or NaN if there is one.
+    Max,
+    /// The smallest, or NaN if there is one.
+    Min,
+}
+
+impl ReduceOp {
+    /// The op that joins two partial results.
+    pub fn combiner(self) -> MapOp {
+        match self {
+            Self::Sum | Self::Dot => MapOp::Add,
+            Self::Prod => MapOp::Mul,
+            Self::Max => MapOp::Maximum,
+            Self::Min => MapOp::Minimum,
+        }
+    }
+
+    /// The bits of the value that changes no result.
+    pub fn identity(self, dtype: DType) -> u64 {
+        let (low, high) = match dtype {
+            DType::Bool => (Number::Bool(false), Number::Bool(true)),
+            DType::U8 => (Number::Integer(0), Number::Integer(u8::MAX.into())),
+            DType::I32 => (Number::Integer(i32::MIN.into()), Number::Integer(i32::MAX.into())),
+            DType::U32 => (Number::Integer(0), Number::Integer(u32::MAX.into())),
+            DType::I64 => (Number::Integer(i64::MIN.into()), Number::Integer(i64::MAX.into())),
+            _ => (Number::Float(f64::NEG_INFINITY), Number::Float(f64::INFINITY)),
+        };
+        let value = match self {
+            Self::Sum | Self::Dot => Number::Integer(0),
+            Self::Prod => Number::Integer(1),
+            Self::Max => low,
+            Self::Min => high,
+        };
+        value.encode(dtype).expect("every dtype holds its own bounds, 0 and 1")
+    }
+}
+
+/// An op that makes a new row-major tensor. Views make no data, so they are not among these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Primitive {
+    /// A scalar op on broadcast operands. `Copy` casts, fills and lays out.
+    Map(MapOp),
+    /// Each element's row-major position, as `I64`.
+    Iota,
+    /// Folds `axes` of operands that have one shape.
+    Reduce {
+        /// The fold.
+        op: ReduceOp,
+        /// The axes to fold.
+        axes: Axes,
+        /// Whether they stay, with length 1.
+        keep: bool,
+    },
+    /// Picks from the first operand along an axis, at the indices in the second. A negative index
+    /// counts from the end, and one out of range picks the first element.
+    Gather(u8),
+    /// `[m, k]` by `[k, n]` floats, both with one leading batch axis or both without.
+    Matmul,
+}
+
+impl Primitive {
+    /// The shape of the result. `given` is the shape to fill, for an op that has one.
+    pub fn shape(self, operands: &[&[usize]], given: Option<&[usize]>) -> Result<Dims> {
+        let shape = match (self, operands) {
+            (Self::Map(_) | Self::Iota, _) => {
+                let mut shapes = given.into_iter().chain(operands.iter().copied());
+                let mut shape = Dims::from_slice(shapes.next().unwrap_or_default());
+                for other in shapes {
+                    if !other.is_empty() && *other != *shape {
+                        shape = broadcast_shapes(&shape, other)?;
+                    }
+                }
+                if given.is_none() {
+                    return Ok(shape);
+                }
+                shape
+            }
+            (Self::Reduce { op, axes, keep }, [shape, rest @ ..]) => {
+                ensure!(rest.iter().all(|other| other == shape), Shape, "shapes {operands:?} differ");
+                let empty = shape.iter().enumerate().any(|(axis, &len)| len == 0 && axes.contains(axis));
+                ensure!(
+                    !(empty && matches!(op, ReduceOp::Max | ReduceOp::Min)),
+                    Shape,
+                    "an empty axis of shape {shape:?} has no largest or smallest element"
+                );
+                let kept = |(axis, &len)| if axes.contains(axis) { keep.then_some(1) } else { Some(len) };
+                shape.iter().enumerate().filter_map(kept).collect()
+            }
+            (Self::Gather(axis), [source, index]) => {
+                let fits = |(at, (a, b))| at == usize::from(axis) || a == b;
+                ensure!(
+                    source.len() == index.len() && source.iter().zip(*index).enumerate().all(fits),
+                    Shape,
+                    "an index of shape {index:?} does not fit shape {source:?} along axis {axis}"
+                );
+                Dims::from_slice(index)
+            }
+            (Self::Matmul, [[batch @ .., m, k], [other @ .., inner, n]]) if batch == other && k == inner => {
+                batch.iter().chain([m, n]).copied().collect()
+            }
+            _ => return Err(crate::err!(Shape, "shapes {operands:?} do not fit {self:?}")),
+        };
+        check_shape(&shape)?;
+        Ok(shape)
+    }
+
+    /// The dtype of the result of working in `compute`.
+    pub fn result_dtype(self, compute: DType) -> DType {
+        match self {
+            Self::Map(op) => op.result_dtype(compute),
+            _ => compute,
+        }
+    }
+}
