@@ -1,0 +1,193 @@
+//! Gathers ops into groups, each of which becomes one launch.
+//!
+//! Ops are taken in order, and each joins the groups of its operands where it can. A group closes
+//! when another reads from it. Only open groups grow or merge, so no cycle can form, and the order
+//! of their last members is an order in which the groups can run.
+
+use latens_ir::Primitive;
+use latens_ir::kernel::Level;
+use latens_ir::layout::numel;
+use smallvec::SmallVec;
+
+use crate::domain::Domain;
+use crate::graph::{Arg, Demand, Fusion, OpKind, Structure, ValueId};
+use crate::role::{Role, needs_memory, walked_layout, walked_shape};
+
+/// The most ops in one kernel.
+const MAX_OPS: usize = 256;
+/// The most loads and held results in one kernel.
+const MAX_ACCESSES: usize = 24;
+/// The most reductions in one kernel.
+const MAX_REDUCTIONS: usize = 8;
+
+/// The ops of one launch.
+#[derive(Debug)]
+pub struct Group {
+    /// In order.
+    pub members: Vec<ValueId>,
+    pub domain: Domain,
+    size: Size,
+    open: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Size {
+    ops: usize,
+    accesses: usize,
+    reductions: usize,
+    held_bytes: usize,
+}
+
+impl std::ops::Add for Size {
+    type Output = Size;
+
+    fn add(self, other: Size) -> Size {
+        Size {
+            ops: self.ops + other.ops,
+            accesses: self.accesses + other.accesses,
+            reductions: self.reductions + other.reductions,
+            held_bytes: self.held_bytes + other.held_bytes,
+        }
+    }
+}
+
+struct Fuser<'a> {
+    structure: &'a Structure,
+    roles: &'a [Role],
+    groups: Vec<Group>,
+    group_of: Vec<Option<usize>>,
+    /// Whether a value is, or needs, the result of a reduction in its own group.
+    late: Vec<bool>,
+}
+
+/// The groups, in an order in which they can run.
+pub fn fuse(structure: &Structure, roles: &[Role]) -> Vec<Group> {
+    let count = structure.ops.len();
+    let mut readers = vec![0_usize; count];
+    for value in structure.values().filter(|value| roles[value.index()].reads()) {
+        structure.op(value).reads().for_each(|read| readers[read.index()] += 1);
+    }
+    let mut fuser =
+        Fuser { structure, roles, groups: Vec::new(), group_of: vec![None; count], late: vec![false; count] };
+    for value in structure.values().filter(|value| roles[value.index()] != Role::Idle) {
+        let op = structure.op(value);
+        let may_grow = match structure.options.fusion {
+            Fusion::Full => true,
+            Fusion::OneResult => op.demand == Demand::Unseen && readers[value.index()] == 1,
+            Fusion::OneOp => false,
+        };
+        fuser.place(value, roles[value.index()] == Role::Fusable && may_grow);
+    }
+    let mut groups = fuser.groups;
+    groups.retain(|group| !group.members.is_empty());
+    groups.iter_mut().for_each(|group| group.members.sort_unstable());
+    groups.sort_by_key(|group| group.members.last().copied());
+    groups
+}
+
+impl Fuser<'_> {
+    fn place(&mut self, value: ValueId, open: bool) {
+        let (op, role) = (self.structure.op(value), self.roles[value.index()]);
+        let mut domain = self.own_domain(value);
+        let mut joined = SmallVec::<[usize; 3]>::new();
+        let producers = op.reads().filter(|_| role.reads()).filter_map(|read| self.group_of[read.index()]);
+        for candidate in producers.collect::<SmallVec<[usize; 3]>>() {
+            if joined.contains(&candidate) {
+                continue;
+            }
+            joined.push(candidate);
+            let group = &self.groups[candidate];
+            let joint = (role == Role::Fusable && group.open).then(|| domain.unify(&group.domain)).flatten();
+            match joint.filter(|joint| self.fits(value, joint, &joined)) {
+                Some(joint) => domain = joint,
+                None => {
+                    joined.pop();
+                    self.groups[candidate].open = false;
+                }
+            }
+        }
+        let size = self.size(value, &joined);
+        self.late[value.index()] = self.reduces(value) || self.reads_late(value, &joined);
+        let home = joined.first().copied().unwrap_or_else(|| {
+            self.groups.push(Group { members: Vec::new(), domain: domain.clone(), size, open });
+            self.groups.len() - 1
+        });
+        let mut members = std::mem::take(&mut self.groups[home].members);
+        let moved = members.len();
+        joined.iter().for_each(|&other| members.append(&mut self.groups[other].members));
+        members.push(value);
+        members[moved..].iter().for_each(|member| self.group_of[member.index()] = Some(home));
+        self.groups[home] = Group { members, domain, size, open };
+    }
+
+    fn own_domain(&self, value: ValueId) -> Domain {
+        let (op, role) = (self.structure.op(value), self.roles[value.index()]);
+        let shape = walked_shape(self.structure, role, value);
+        let mut domain = match (role, op.kind) {
+            (Role::Fusable, OpKind::Primitive(Primitive::Reduce { axes, .. })) => Domain::reduction(&shape, axes),
+            _ => Domain::flat(numel(&shape)),
+        };
+        for index in (0..op.args().count()).filter(|_| role == Role::Fusable) {
+            let runs = walked_layout(self.structure, value, index).runs();
+            domain.refine(Level::Element, runs.iter().map(|run| run.0)).expect("an op's operands share its shape");
+        }
+        domain
+    }
+
+    /// Whether `value` can share a kernel over `domain` with the groups `joined`.
+    fn fits(&self, value: ValueId, domain: &Domain, joined: &[usize]) -> bool {
+        let structure = self.structure;
+        let in_register = |(index, arg): (usize, Arg)| match arg.value().filter(|&read| self.is_in(read, joined)) {
+            Some(read) => {
+                !needs_memory(structure, value, index)
+                    && domain.access(&walked_layout(structure, value, index), true)
+                        == Some(domain.natural(numel(structure.shape(read))))
+            }
+            None => true,
+        };
+        let walked = numel(&walked_shape(structure, Role::Fusable, value));
+        let per_element = domain.level_of(walked) == Level::Element && walked != domain.count(Level::Row);
+        let keeps_rows = (per_element || self.reduces(value)) && self.reads_late(value, joined);
+        let size = self.size(value, joined);
+        structure.op(value).args().enumerate().all(in_register)
+            && (!keeps_rows || domain.can_keep_rows())
+            && size.ops <= MAX_OPS
+            && size.accesses <= MAX_ACCESSES
+            && size.reductions <= MAX_REDUCTIONS
+            && structure
+                .options
+                .kernel_bytes
+                .is_none_or(|cap| joined.iter().map(|&group| self.groups[group].size.held_bytes).sum::<usize>() <= cap)
+    }
+
+    fn size(&self, value: ValueId, joined: &[usize]) -> Size {
+        let op = self.structure.op(value);
+        let held = op.demand != Demand::Unseen;
+        // A value that a member already loads whole costs no second load.
+        let loaded = |read: ValueId| {
+            let mut members = joined.iter().flat_map(|&group| &self.groups[group].members);
+            op.args.contains(&Arg::Whole(read))
+                && members.any(|&member| self.structure.op(member).args.contains(&Arg::Whole(read)))
+        };
+        let loads = op.reads().filter(|&read| !self.is_in(read, joined) && !loaded(read)).count();
+        let own = Size {
+            ops: 1,
+            accesses: loads + usize::from(held),
+            reductions: usize::from(self.reduces(value)),
+            held_bytes: if op.demand == Demand::Written { self.structure.bytes(value) } else { 0 },
+        };
+        joined.iter().fold(own, |size, &group| size + self.groups[group].size)
+    }
+
+    fn is_in(&self, value: ValueId, joined: &[usize]) -> bool {
+        self.group_of[value.index()].is_some_and(|group| joined.contains(&group))
+    }
+
+    fn reduces(&self, value: ValueId) -> bool {
+        matches!(self.structure.op(value).kind, OpKind::Primitive(Primitive::Reduce { .. }))
+    }
+
+    fn reads_late(&self, value: ValueId, joined: &[usize]) -> bool {
+        self.structure.op(value).reads().any(|read| self.late[read.index()] && self.is_in(read, joined))
+    }
+}

@@ -1,0 +1,17 @@
+//! The planner: a pure function from a window's graph to the launches that compute it.
+//!
+//! [`Graph::merge_repeats`] looks at values. After it, [`plan`] sees only the graph's
+//! [`Structure`], which therefore serves as the key of a plan cache.
+
+#![forbid(unsafe_code)]
+
+mod domain;
+mod fuse;
+mod graph;
+mod lower;
+mod merge;
+mod role;
+mod steps;
+
+pub use graph::{Demand, Fusion, Graph, Op, OpKind, Operand, Options, ScalarId, Structure, ValueId, ViewId};
+pub use steps::{Output, Plan, ScalarSource, Step, plan};

@@ -1,0 +1,232 @@
+//! Turns a group of ops into a task.
+
+use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
+use latens_ir::layout::numel;
+use latens_ir::task::{Matmul, Task};
+use latens_ir::{DType, MapOp, Primitive};
+
+use crate::fuse::Group;
+use crate::graph::{Arg, OpKind, Structure, ValueId, ViewId};
+use crate::role::{Role, walked_layout};
+use crate::steps::{Output, ScalarSource, Step};
+
+/// The step that runs `group` and writes `results`.
+pub fn lower(structure: &Structure, roles: &[Role], group: &Group, results: &[ValueId]) -> Step {
+    let step = Step { outputs: results.iter().map(|&value| Output::new(value)).collect(), ..Step::default() };
+    let first = group.members[0];
+    match roles[first.index()] {
+        Role::Blank => step,
+        Role::Whole => whole(structure, first, step),
+        _ => {
+            let (rows, columns) = group.domain.grid();
+            let kernel = Kernel { rows, columns, ..Kernel::default() };
+            Lowering { structure, roles, group, kernel, step, registers: Vec::new() }.run()
+        }
+    }
+}
+
+fn whole(structure: &Structure, value: ValueId, step: Step) -> Step {
+    let op = structure.op(value);
+    let matrix = |index: usize| {
+        let layout = structure.layout(op.args[index]);
+        match (&layout.shape[..], &layout.strides[..]) {
+            (&[rows, columns], &[row, column]) => ([1, rows, columns], [0, row, column]),
+            (&[count, rows, columns], &[batch, row, column]) => ([count, rows, columns], [batch, row, column]),
+            _ => unreachable!("the shape rule allows two or three axes"),
+        }
+    };
+    let (([batch, m, k], a), ([_, _, n], b)) = (matrix(0), matrix(1));
+    Step {
+        task: Some(Task::Matmul(Matmul { dtype: op.compute, batch, m, n, k, a, b })),
+        inputs: op.reads().collect(),
+        offsets: op.args().map(Arg::view).chain([None]).collect(),
+        ..step
+    }
+}
+
+struct Lowering<'a> {
+    structure: &'a Structure,
+    roles: &'a [Role],
+    group: &'a Group,
+    kernel: Kernel,
+    step: Step,
+    /// The register of each member so far.
+    registers: Vec<Register>,
+}
+
+impl Lowering<'_> {
+    fn run(mut self) -> Step {
+        for &member in &self.group.members {
+            let register = self.member(member);
+            self.registers.push(register);
+        }
+        for at in 0..self.step.outputs.len() {
+            let result = self.step.outputs[at].value;
+            let value = self.register_of(result).expect("a result is a member");
+            let natural = self.group.domain.natural(numel(self.structure.shape(result)));
+            let level = natural.level();
+            let action =
+                Action::Store { buffer: self.step.inputs.len() + at, access: self.access(natural, None), value };
+            self.kernel.instructions.push(Instruction { action, dtype: self.structure.op(result).dtype(), level });
+        }
+        self.offer_takeovers();
+        Step { task: Some(Task::Fused(self.kernel)), ..self.step }
+    }
+
+    fn member(&mut self, value: ValueId) -> Register {
+        let op = self.structure.op(value);
+        let primitive = match op.kind {
+            _ if self.roles[value.index()].is_inlined() => {
+                return self.source(value, self.group.domain.natural(numel(self.structure.shape(value))), None);
+            }
+            OpKind::Primitive(primitive) => primitive,
+            _ => {
+                let (bad, payload) = (self.operand(value, 0, DType::Bool), self.operand(value, 1, DType::I64));
+                self.step.checks.push(value);
+                return self.emit(Action::Check { status: self.step.checks.len() - 1, bad, payload }, DType::Bool);
+            }
+        };
+        match primitive {
+            Primitive::Map(MapOp::Copy) => self.operand(value, 0, op.compute),
+            Primitive::Map(map) => {
+                let (lowered, wide) = map.lowered(op.compute);
+                let operand = |index| {
+                    let rounded = self.operand(value, index, map.operand_dtype(index, op.compute));
+                    self.cast(rounded, map.operand_dtype(index, wide))
+                };
+                let operands = (0..map.arity()).map(operand).collect();
+                let result = self.emit(Action::Map(lowered, operands), map.result_dtype(wide));
+                self.cast(result, op.dtype())
+            }
+            Primitive::Reduce { op: fold, .. } => {
+                let wide = op.compute.widened();
+                let operands = (0..op.args().count()).map(|index| self.operand(value, index, wide)).collect();
+                let result = self.emit(Action::Reduce(fold, operands), wide);
+                self.cast(result, op.compute)
+            }
+            Primitive::Gather(axis) => {
+                let source = self.structure.layout(op.args[0]);
+                let (len, stride) = (source.shape[usize::from(axis)], source.strides[usize::from(axis)]);
+                let index = self.operand(value, 1, DType::I64);
+                let access = self.access(self.walk(value, 0), op.args[0].view());
+                let buffer = self.buffer(op.args[0].value().expect("a gather reads a tensor"));
+                self.emit(Action::Gather { buffer, access, index, len, stride }, op.compute)
+            }
+            Primitive::Iota | Primitive::Matmul => unreachable!("{primitive:?} is not fusable"),
+        }
+    }
+
+    /// Operand number `index` of `value`, as a `dtype`.
+    fn operand(&mut self, value: ValueId, index: usize, dtype: DType) -> Register {
+        let register = match self.structure.op(value).args[index] {
+            Arg::Scalar(scalar, dtype) => self.scalar(ScalarSource::Operand(scalar), dtype),
+            arg => {
+                let read = arg.value().expect("the operand is present");
+                if let Some(register) = self.register_of(read) {
+                    register
+                } else if self.roles[read.index()].is_inlined() {
+                    self.source(read, self.walk(value, index), arg.view())
+                } else {
+                    let access = self.access(self.walk(value, index), arg.view());
+                    let load = Action::Load { buffer: self.buffer(read), access };
+                    self.emit(load, self.structure.op(read).dtype())
+                }
+            }
+        };
+        self.cast(register, dtype)
+    }
+
+    /// The elements of an inlined value that `access` reads.
+    fn source(&mut self, value: ValueId, access: Access, view: Option<ViewId>) -> Register {
+        let op = self.structure.op(value);
+        match (self.roles[value.index()], op.args[0]) {
+            (Role::Constant(bits), _) => self.scalar(ScalarSource::Constant(bits), op.compute),
+            (_, Arg::Scalar(..)) => self.operand(value, 0, op.compute),
+            _ => {
+                let access = self.access(access, view);
+                self.emit(Action::Position { access }, DType::I64)
+            }
+        }
+    }
+
+    fn walk(&self, value: ValueId, index: usize) -> Access {
+        let view = self.structure.op(value).args[index].view();
+        let aligned = view.is_none_or(|view| self.structure.views[view.index()].aligned);
+        let layout = walked_layout(self.structure, value, index);
+        self.group.domain.access(&layout, aligned).expect("the domain was refined for every operand")
+    }
+
+    fn register_of(&self, value: ValueId) -> Option<Register> {
+        self.group.members.binary_search(&value).ok().map(|at| self.registers[at])
+    }
+
+    fn scalar(&mut self, source: ScalarSource, dtype: DType) -> Register {
+        let at = intern(&mut self.step.scalars, source);
+        self.emit(Action::Scalar(at), dtype)
+    }
+
+    fn buffer(&mut self, value: ValueId) -> usize {
+        intern(&mut self.step.inputs, value)
+    }
+
+    fn access(&mut self, access: Access, view: Option<ViewId>) -> usize {
+        let mut known = self.kernel.accesses.iter().zip(&self.step.offsets);
+        known.position(|pair| pair == (&access, &view)).unwrap_or_else(|| {
+            self.kernel.accesses.push(access);
+            self.step.offsets.push(view);
+            self.step.offsets.len() - 1
+        })
+    }
+
+    fn cast(&mut self, mut register: Register, target: DType) -> Register {
+        loop {
+            match self.kernel.instructions[register].dtype {
+                dtype if dtype == target => return register,
+                dtype => register = self.emit(Action::Cast(register), dtype.cast_step(target)),
+            }
+        }
+    }
+
+    fn emit(&mut self, action: Action, dtype: DType) -> Register {
+        let operands = action.operands().into_iter().map(|at| self.kernel.instructions[at].level).max();
+        let level = match action {
+            Action::Reduce(..) => None,
+            Action::Position { access } | Action::Load { access, .. } | Action::Gather { access, .. } => {
+                operands.max(Some(self.kernel.accesses[access].level()))
+            }
+            _ => operands,
+        };
+        intern(&mut self.kernel.instructions, Instruction { action, dtype, level: level.unwrap_or(Level::Row) })
+    }
+
+    /// Names, for each output, the inputs that it may overwrite. See [`Kernel`] for the rule.
+    fn offer_takeovers(&mut self) {
+        let (instructions, inputs) = (&self.kernel.instructions, &self.step.inputs);
+        for store in instructions.iter().filter(|instruction| instruction.level == Level::Element) {
+            let Action::Store { buffer: target, access: place, value } = store.action else { continue };
+            let output = &mut self.step.outputs[target - inputs.len()];
+            let allows = |input: usize, at: Register| match instructions[at].action {
+                Action::Load { buffer, access } if buffer == input => {
+                    self.kernel.accesses[access] == self.kernel.accesses[place]
+                        && !instructions[value + 1..].iter().any(|later| later.action.operands().contains(&at))
+                }
+                Action::Gather { buffer, .. } => buffer != input,
+                _ => true,
+            };
+            let fits = |&input: &usize| {
+                self.structure.op(inputs[input]).dtype().size() == store.dtype.size()
+                    && self.structure.bytes(inputs[input]) == self.structure.bytes(output.value)
+                    && (0..instructions.len()).all(|at| allows(input, at))
+            };
+            output.takeovers = (0..inputs.len()).filter(fits).collect();
+        }
+    }
+}
+
+/// The position of `item` in `items`, where it is added if it is new.
+fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items.iter().position(|known| *known == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
+}
