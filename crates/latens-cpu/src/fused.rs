@@ -1,0 +1,105 @@
+//! Shares a fused kernel's tiles between threads.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
+
+use latens_ir::Result;
+use latens_ir::backend::{Arguments, Program};
+use latens_ir::kernel::Kernel;
+use latens_ir::task::Footprint;
+use parking_lot::Mutex;
+
+use crate::compile::{Code, Tiling, compile};
+use crate::fold::BLOCK;
+use crate::threads;
+use crate::tile::{Interpreter, Launch};
+
+/// The elements that a thread takes at a time: a power of two of blocks.
+const UNIT: usize = 32 * BLOCK;
+/// Below this many element-instructions, waking another thread costs more than it saves.
+const MIN_SHARED_WORK: usize = 1 << 20;
+/// Rows are cut into segments only when there are fewer tiles of them than this.
+const FEW_TILES: usize = 32;
+/// The most segments in a row, which bounds the partial results that are kept.
+const MAX_SEGMENTS: usize = 256;
+
+pub struct Fused {
+    code: Code,
+    hash: u64,
+    footprint: Footprint,
+    shared: bool,
+    /// Launches alternate direction, so that each starts on the data that the last left in cache.
+    backwards: Cell<bool>,
+}
+
+impl Fused {
+    pub fn new(kernel: &Kernel, footprint: Footprint) -> Result<Fused> {
+        let code = compile(kernel)?;
+        let shared = code.row_count * code.row_len * code.body.len() >= MIN_SHARED_WORK;
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&kernel.instructions);
+        Ok(Fused { code, hash, footprint, shared, backwards: Cell::new(false) })
+    }
+}
+
+impl Program for Fused {
+    fn code_hash(&self) -> Option<u64> {
+        Some(self.hash)
+    }
+
+    fn launch(&self, arguments: &Arguments) -> Result<()> {
+        self.footprint.check(arguments)?;
+        // SAFETY: they have just passed the check.
+        let launch = unsafe { Launch::new(arguments) };
+        let code = &self.code;
+        let tiles = code.row_count.div_ceil(code.tile.0);
+        let rows = |tile: usize| piece(tile, code.tile.0, code.row_count);
+        let whole_rows = |interpreter: &mut Interpreter, tiles: Range<usize>| {
+            for tile in tiles {
+                interpreter.begin(rows(tile));
+                interpreter.sweep(0..code.row_len);
+                interpreter.end();
+            }
+        };
+        if !self.shared {
+            whole_rows(&mut Interpreter::new(code, &launch), 0..tiles);
+            return Ok(());
+        }
+        let backwards = self.backwards.replace(!self.backwards.get());
+        let share = |units: usize, work: &(dyn Fn(&mut Interpreter, usize) + Sync)| {
+            threads::share(units, |queue| {
+                let mut interpreter = Interpreter::new(code, &launch);
+                queue.for_each(|unit| work(&mut interpreter, if backwards { units - 1 - unit } else { unit }));
+            });
+        };
+        let segment = (UNIT / code.tile.0).max(code.row_len / MAX_SEGMENTS).max(BLOCK).next_power_of_two();
+        if code.tiling == Tiling::Rows || tiles >= FEW_TILES || code.row_len <= segment {
+            let each = (UNIT / (code.tile.0 * code.row_len)).max(1);
+            share(tiles.div_ceil(each), &|interpreter, unit| whole_rows(interpreter, piece(unit, each, tiles)));
+            return Ok(());
+        }
+        let segments = code.row_len.div_ceil(segment);
+        let totals: Vec<_> = (0..tiles * segments).map(|_| Mutex::new(Vec::new())).collect();
+        share(totals.len(), &|interpreter, unit| {
+            interpreter.begin(rows(unit / segments));
+            interpreter.sweep(piece(unit % segments, segment, code.row_len));
+            *totals[unit].lock() = interpreter.totals();
+        });
+        let mut interpreter = Interpreter::new(code, &launch);
+        for (tile, totals) in totals.chunks(segments).enumerate() {
+            interpreter.begin(rows(tile));
+            for totals in totals {
+                for (index, total) in totals.lock().drain(..).enumerate() {
+                    interpreter.partials[index].1.push(&code.folds[index].1, total, rows(tile).len());
+                }
+            }
+            interpreter.end();
+        }
+        Ok(())
+    }
+}
+
+/// Piece number `index` of `0..total`, cut every `size`.
+fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}

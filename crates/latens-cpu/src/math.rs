@@ -1,0 +1,160 @@
+//! Scalar functions written without branches or calls, so that loops over them vectorise.
+
+/// Floor division and its remainder. Dividing by zero gives zero for both.
+pub trait Whole: Sized {
+    fn floor_div_rem(self, by: Self) -> (Self, Self);
+}
+
+macro_rules! whole {
+    ($($T:ty),*) => {$(
+        impl Whole for $T {
+            #[inline(always)]
+            fn floor_div_rem(self, by: $T) -> ($T, $T) {
+                if by == 0 {
+                    return (0, 0);
+                }
+                let (quotient, rest) = (self.wrapping_div(by), self.wrapping_rem(by));
+                if rest != 0 && (rest > 0) != (by > 0) { (quotient - 1, rest + by) } else { (quotient, rest) }
+            }
+        }
+    )*};
+}
+
+whole!(u8, i32, u32, i64);
+
+/// The float functions. The approximate ones are within a few units in the last place.
+pub trait Real: Sized {
+    /// Floor division and its remainder, as NumPy's `divmod`.
+    fn floor_div_rem(self, by: Self) -> (Self, Self);
+    /// The larger, with NaN winning and +0 above -0, so that the order of operands never matters.
+    fn larger(self, other: Self) -> Self;
+    /// The smaller, likewise.
+    fn smaller(self, other: Self) -> Self;
+    /// With `self` = n ln 2 + r: e^r - 1, and n in the low bits of a float.
+    fn exp_parts(self) -> (Self, Self);
+    fn vector_exp(self) -> Self;
+    fn vector_log(self) -> Self;
+    fn vector_tanh(self) -> Self;
+}
+
+/// 1 / k! for k = 2, 3, …
+const fn inverse_factorials<const N: usize>() -> [f64; N] {
+    let (mut terms, mut factorial, mut at) = ([0.0; N], 1.0, 0);
+    while at < N {
+        factorial *= (at + 2) as f64;
+        terms[at] = 1.0 / factorial;
+        at += 1;
+    }
+    terms
+}
+
+macro_rules! real {
+    ($T:ident, $Bits:ty, exp_terms: $exp_terms:literal, log_terms: $log_terms:literal, exp_range: $range:literal) => {
+        const _: () = {
+            const MANTISSA: u32 = $T::MANTISSA_DIGITS - 1;
+            const BIAS: $Bits = $T::MAX_EXP as $Bits - 1;
+            /// Adding this rounds to a whole number and leaves it in the low bits.
+            const ROUNDER: $T = ((3 as $Bits) << (MANTISSA - 1)) as $T;
+            const LN_2: $T = std::$T::consts::LN_2;
+            const LN_2_REST: $T = ((std::f64::consts::LN_2 - LN_2 as f64) + 2.319_046_813_846_299_6e-17) as $T;
+
+            #[inline(always)]
+            fn whole(rounded: $T) -> $Bits {
+                (rounded.to_bits() as $Bits).wrapping_sub(ROUNDER.to_bits() as $Bits)
+            }
+
+            #[inline(always)]
+            fn power_of_two(exponent: $Bits) -> $T {
+                $T::from_bits((exponent.wrapping_add(BIAS) << MANTISSA) as _)
+            }
+
+            impl Real for $T {
+                #[inline(always)]
+                fn floor_div_rem(self, by: $T) -> ($T, $T) {
+                    let mut rest = self % by;
+                    if by == 0.0 {
+                        return (self / by, rest);
+                    }
+                    let mut quotient = (self - rest) / by;
+                    if rest == 0.0 {
+                        rest = rest.copysign(by);
+                    } else if (by < 0.0) != (rest < 0.0) {
+                        (quotient, rest) = (quotient - 1.0, rest + by);
+                    }
+                    let floor = quotient.floor();
+                    let nearest = if quotient - floor > 0.5 { floor + 1.0 } else { floor };
+                    (if quotient == 0.0 { quotient.copysign(self / by) } else { nearest }, rest)
+                }
+
+                #[inline(always)]
+                fn larger(self, other: $T) -> $T {
+                    let picked = if (self > other) | self.is_nan() { self } else { other };
+                    if self == other { $T::from_bits(self.to_bits() & other.to_bits()) } else { picked }
+                }
+
+                #[inline(always)]
+                fn smaller(self, other: $T) -> $T {
+                    let picked = if (self < other) | self.is_nan() { self } else { other };
+                    if self == other { $T::from_bits(self.to_bits() | other.to_bits()) } else { picked }
+                }
+
+                #[inline(always)]
+                fn exp_parts(self) -> ($T, $T) {
+                    const TERMS: [f64; $exp_terms] = inverse_factorials();
+                    let rounded = self.mul_add(std::$T::consts::LOG2_E, ROUNDER);
+                    let n = rounded - ROUNDER;
+                    let r = n.mul_add(-LN_2_REST, n.mul_add(-LN_2, self));
+                    let mut series = TERMS[$exp_terms - 1] as $T;
+                    for at in (0..$exp_terms - 1).rev() {
+                        series = series.mul_add(r, TERMS[at] as $T);
+                    }
+                    (series.mul_add(r * r, r), rounded)
+                }
+
+                #[inline(always)]
+                fn vector_exp(self) -> $T {
+                    let (rest, rounded) = self.clamp(-$range, $range).exp_parts();
+                    // Two factors, so that overflow and subnormal results round once.
+                    let (n, half) = (whole(rounded), whole(rounded) >> 1);
+                    (rest + 1.0) * power_of_two(half) * power_of_two(n.wrapping_sub(half))
+                }
+
+                #[inline(always)]
+                fn vector_log(self) -> $T {
+                    let tiny = self < $T::MIN_POSITIVE;
+                    let bits = if tiny { self * power_of_two(64) } else { self }.to_bits() as $Bits;
+                    let n = bits.wrapping_sub(std::$T::consts::FRAC_1_SQRT_2.to_bits() as $Bits) >> MANTISSA;
+                    let f = $T::from_bits(bits.wrapping_sub(n << MANTISSA) as _) - 1.0;
+                    let n = (n as i32 - if tiny { 64 } else { 0 }) as $T;
+                    // log(1 + f) = 2 atanh(s), and 2s = f - sf.
+                    let s = f / (2.0 + f);
+                    let mut series: $T = 0.0;
+                    for k in (1..=$log_terms).rev() {
+                        series = series.mul_add(s * s, 2.0 / (2 * k + 1) as $T);
+                    }
+                    let log = n.mul_add(LN_2, n.mul_add(LN_2_REST, s.mul_add(series.mul_add(s * s, -f), f)));
+                    let edge = if self == 0.0 {
+                        $T::NEG_INFINITY
+                    } else if self < 0.0 {
+                        $T::NAN
+                    } else {
+                        self
+                    };
+                    if (self > 0.0) & (self < $T::INFINITY) { log } else { edge }
+                }
+
+                #[inline(always)]
+                fn vector_tanh(self) -> $T {
+                    let twice = 2.0 * self.abs();
+                    let (rest, rounded) = if twice > 40.0 { 40.0 } else { twice }.exp_parts();
+                    let scale = power_of_two(whole(rounded));
+                    let grown = rest.mul_add(scale, scale - 1.0);
+                    (grown / (grown + 2.0)).copysign(self)
+                }
+            }
+        };
+    };
+}
+
+real!(f32, i32, exp_terms: 6, log_terms: 4, exp_range: 110.0);
+real!(f64, i64, exp_terms: 12, log_terms: 10, exp_range: 750.0);

@@ -1,0 +1,103 @@
+//! The vector loop of each scalar op and each cast.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use latens_ir::number::round_to_odd;
+use latens_ir::{DType, MapOp, Result, err};
+
+use crate::lanes::{LANES, Loop, by_size, chunk_loop, scalar_loop};
+use crate::math::{Real, Whole};
+
+/// Expands to the loop of `$body` for whichever of the listed dtypes `$dtype` is, with `T` as the
+/// element type. `Bool` is a `u8`.
+macro_rules! among {
+    ($dtype:ident, [$($name:pat => $T:ty),*], $R:ty, $function:tt) => {
+        match $dtype {
+            $($name => { type T = $T; Some(among!(@loop $R, $function)) })*
+            _ => None,
+        }
+    };
+    (@loop $R:ty, {$($function:tt)+}) => { scalar_loop!(T, T => $R, $($function)+) };
+}
+
+macro_rules! integers {
+    ($dtype:ident => $R:ty, $($function:tt)+) => {
+        among!($dtype, [DType::Bool | DType::U8 => u8, DType::I32 => i32, DType::U32 => u32, DType::I64 => i64], $R, {$($function)+})
+    };
+}
+
+macro_rules! floats {
+    ($dtype:ident => $R:ty, $($function:tt)+) => {
+        among!($dtype, [DType::F32 => f32, DType::F64 => f64], $R, {$($function)+})
+    };
+}
+
+macro_rules! numbers {
+    ($($all:tt)+) => { integers!($($all)+).or(floats!($($all)+)) };
+}
+
+/// The loop of a lowered op that works in `t`.
+#[rustfmt::skip]
+pub fn map(op: MapOp, t: DType) -> Result<Loop> {
+    let found = match op {
+        MapOp::Copy => Some(by_size!(t.size(), T => scalar_loop!(T, T => T, |a| a))),
+        MapOp::Select => Some(by_size!(t.size(), T => scalar_loop!(u8, T => T, |a, b, c| if a != 0 { b } else { c }))),
+        MapOp::Add => integers!(t => T, |a, b| a.wrapping_add(b)).or(floats!(t => T, |a, b| a + b)),
+        MapOp::Sub => integers!(t => T, |a, b| a.wrapping_sub(b)).or(floats!(t => T, |a, b| a - b)),
+        MapOp::Mul => integers!(t => T, |a, b| a.wrapping_mul(b)).or(floats!(t => T, |a, b| a * b)),
+        MapOp::MulAdd => integers!(t => T, |a, b, c| a.wrapping_mul(b).wrapping_add(c)).or(floats!(t => T, |a, b, c| a.mul_add(b, c))),
+        MapOp::Div => floats!(t => T, |a, b| a / b),
+        MapOp::FloorDiv => numbers!(t => T, |a, b| a.floor_div_rem(b).0),
+        MapOp::Rem => numbers!(t => T, |a, b| a.floor_div_rem(b).1),
+        MapOp::Neg => integers!(t => T, |a| a.wrapping_neg()).or(floats!(t => T, |a| -a)),
+        MapOp::Maximum => integers!(t => T, |a, b| a.max(b)).or(floats!(t => T, |a, b| a.larger(b))),
+        MapOp::Minimum => integers!(t => T, |a, b| a.min(b)).or(floats!(t => T, |a, b| a.smaller(b))),
+        MapOp::And => integers!(t => T, |a, b| a & b),
+        MapOp::Or => integers!(t => T, |a, b| a | b),
+        MapOp::Xor => integers!(t => T, |a, b| a ^ b),
+        MapOp::Not if t == DType::Bool => Some(scalar_loop!(u8, u8 => u8, |a| a ^ 1)),
+        MapOp::Not => integers!(t => T, |a| !a),
+        MapOp::Eq => numbers!(t => u8, |a, b| u8::from(a == b)),
+        MapOp::Ne => numbers!(t => u8, |a, b| u8::from(a != b)),
+        MapOp::Lt => numbers!(t => u8, |a, b| u8::from(a < b)),
+        MapOp::Le => numbers!(t => u8, |a, b| u8::from(a <= b)),
+        MapOp::Sqrt => floats!(t => T, |a| a.sqrt()),
+        MapOp::Exp => floats!(t => T, |a| a.vector_exp()),
+        MapOp::Log => floats!(t => T, |a| a.vector_log()),
+        MapOp::Tanh => floats!(t => T, |a| a.vector_tanh()),
+    };
+    found.ok_or_else(|| err!(Internal, "the CPU has no {} for {t}", op.name()))
+}
+
+/// The loop of one [`DType::cast_step`]. Floats go to integers by truncating and saturating.
+#[allow(clippy::unnecessary_cast, reason = "one body serves every source type")]
+pub fn cast(from: DType, to: DType) -> Result<Loop> {
+    let found = match (from, to) {
+        (DType::F16, DType::F32) => Some(chunk_loop!(f16, u8 => f32, |halves, _, _| {
+            let mut out = [0.0; LANES];
+            halves.convert_to_f32_slice(&mut out);
+            out
+        })),
+        (DType::F32, DType::F16) => Some(chunk_loop!(f32, u8 => f16, |singles, _, _| to_f16(singles))),
+        (DType::F64, DType::F16) => Some(chunk_loop!(f64, u8 => f16, |wide, _, _| to_f16(wide.map(round_to_odd)))),
+        (DType::BF16, DType::F32) => Some(scalar_loop!(u16, u8 => u32, |a| u32::from(a) << 16)),
+        (DType::F32, DType::BF16) => Some(scalar_loop!(f32, u8 => bf16, |a| bf16::from_f32(a))),
+        (DType::F64, DType::BF16) => Some(scalar_loop!(f64, u8 => bf16, |a| bf16::from_f32(round_to_odd(a)))),
+        (_, DType::Bool) => numbers!(from => u8, |a| u8::from(a != T::default())),
+        (_, DType::U8) => numbers!(from => u8, |a| a as u8),
+        (_, DType::I32) => numbers!(from => i32, |a| a as i32),
+        (_, DType::U32) => numbers!(from => u32, |a| a as u32),
+        (_, DType::I64) => numbers!(from => i64, |a| a as i64),
+        (_, DType::F32) => numbers!(from => f32, |a| a as f32),
+        (_, DType::F64) => numbers!(from => f64, |a| a as f64),
+        _ => None,
+    };
+    found.ok_or_else(|| err!(Internal, "the CPU has no cast from {from} to {to}"))
+}
+
+#[inline(always)]
+fn to_f16(singles: [f32; LANES]) -> [f16; LANES] {
+    let mut out = [f16::ZERO; LANES];
+    out.convert_from_f32_slice(&singles);
+    out
+}

@@ -1,0 +1,309 @@
+//! Interprets instructions over one tile.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ops::Range;
+
+use latens_ir::Result;
+use latens_ir::backend::{Arguments, Status};
+use latens_ir::kernel::Level;
+use parking_lot::Mutex;
+
+use crate::compile::{Code, Instruction, Place, Tiling, Work};
+use crate::fold::{Pairwise, Strands};
+use crate::lanes::{Chunk, LANES, Lane, by_size};
+use crate::memory;
+use crate::threads::Shared;
+use crate::walk::Run;
+
+/// The least payload that a check has reported.
+#[derive(Default)]
+pub struct Report(Mutex<Option<i64>>);
+
+impl Status for Report {
+    fn read(&self) -> Result<Option<i64>> {
+        Ok(*self.0.lock())
+    }
+}
+
+/// A launch's arguments, in a form that threads can share.
+pub struct Launch<'a> {
+    buffers: Vec<Shared<u8>>,
+    offsets: &'a [usize],
+    scalars: &'a [u64],
+    reports: Vec<&'a Report>,
+}
+
+impl<'a> Launch<'a> {
+    /// # Safety
+    /// The arguments must have passed the footprint check of the code that they are used with.
+    pub unsafe fn new(arguments: &Arguments<'a>) -> Launch<'a> {
+        let report = |&status: &&'a dyn Status| (status as &dyn Any).downcast_ref().expect("the status is the CPU's");
+        Launch {
+            buffers: arguments.buffers.iter().map(|&buffer| Shared::new(memory::address(buffer))).collect(),
+            offsets: arguments.offsets,
+            scalars: arguments.scalars,
+            reports: arguments.statuses.iter().map(report).collect(),
+        }
+    }
+}
+
+thread_local! {
+    static SCRATCH: Cell<Vec<Chunk>> = const { Cell::new(Vec::new()) };
+}
+
+/// One thread's registers.
+pub struct Interpreter<'a> {
+    code: &'a Code,
+    launch: &'a Launch<'a>,
+    scratch: Vec<Chunk>,
+    registers: Vec<Lane>,
+    /// The state of each reduction that spans tiles.
+    pub partials: Vec<(Strands, Pairwise)>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    /// Whether these are the last columns that the reductions will be fed.
+    last: bool,
+}
+
+impl Drop for Interpreter<'_> {
+    fn drop(&mut self) {
+        SCRATCH.set(std::mem::take(&mut self.scratch));
+    }
+}
+
+impl<'a> Interpreter<'a> {
+    pub fn new(code: &'a Code, launch: &'a Launch<'a>) -> Interpreter<'a> {
+        let mut scratch = SCRATCH.take();
+        scratch.resize(scratch.len().max(code.scratch), Chunk::ZERO);
+        let registers = vec![Lane::UNUSED; code.registers];
+        let partials = code.folds.iter().map(|_| Default::default()).collect();
+        let mut interpreter =
+            Interpreter { code, launch, scratch, registers, partials, rows: 0..1, columns: 0..1, last: false };
+        interpreter.run(&code.scalars);
+        interpreter
+    }
+
+    /// Moves to a tile of rows.
+    pub fn begin(&mut self, rows: Range<usize>) {
+        self.rows = rows;
+        self.run(&self.code.before);
+    }
+
+    /// Runs the current rows over `columns`.
+    pub fn sweep(&mut self, columns: Range<usize>) {
+        for first in columns.clone().step_by(self.code.tile.1) {
+            self.columns = first..columns.end.min(first + self.code.tile.1);
+            self.last = self.columns.end == columns.end;
+            self.run(&self.code.body);
+        }
+    }
+
+    /// The result of each reduction over what it has been fed.
+    pub fn totals(&mut self) -> Vec<Vec<Chunk>> {
+        let folds = self.partials.iter_mut().zip(&self.code.folds);
+        folds.map(|((_, blocks), (_, fold))| blocks.finish(fold, self.rows.len())).collect()
+    }
+
+    /// Finishes the current rows, once their reductions have been fed every column.
+    pub fn end(&mut self) {
+        if self.code.tiling != Tiling::Rows {
+            let mut totals = self.totals();
+            for (total, (register, fold)) in totals.iter_mut().zip(&self.code.folds) {
+                // SAFETY: a total holds a value for each row, in whole chunks.
+                self.registers[*register] = unsafe { lane(total.as_mut_ptr(), fold.join.size, self.rows.len()) };
+            }
+            self.run(&self.code.after);
+        }
+    }
+
+    fn run(&mut self, instructions: &[Instruction]) {
+        for instruction in instructions {
+            // SAFETY: the compiler gave each instruction room for a tile and operands of its types,
+            // the launch's footprint is inside its buffers, and no two tiles store to one place.
+            self.registers[instruction.register] = unsafe { self.execute(instruction) };
+        }
+    }
+
+    /// The position in a walk of the tile's first value at `level`, and the number of values.
+    #[inline]
+    fn span(&self, level: Level) -> (usize, usize) {
+        if level == Level::Row || self.code.tiling == Tiling::Columns {
+            return (self.rows.start, self.rows.len());
+        }
+        (self.rows.start * self.code.row_len + self.columns.start, self.rows.len() * self.columns.len())
+    }
+
+    #[inline]
+    fn base(&self, place: &Place) -> isize {
+        let offset = self.launch.offsets[place.access] as isize;
+        place.columns.as_ref().map_or(offset, |walk| walk.run(offset, self.columns.start, 1).start)
+    }
+
+    /// The address of the tile in its buffer, if its values are consecutive there.
+    #[inline]
+    fn in_place(&self, place: &Place, size: usize, (first, len): (usize, usize)) -> Option<*mut u8> {
+        let run = place.walk.run(self.base(place), first, len);
+        let buffer = self.launch.buffers[place.buffer].get();
+        (run.stride == 1 && run.len == len && len > 1).then(|| buffer.wrapping_offset(run.start * size as isize))
+    }
+
+    #[inline(always)]
+    unsafe fn execute(&mut self, instruction: &Instruction) -> Lane {
+        let (size, (first, len)) = (instruction.size, self.span(instruction.level));
+        // SAFETY: see `run`.
+        unsafe {
+            let room = self.scratch.as_mut_ptr().add(instruction.room);
+            match &instruction.work {
+                Work::Scalar(index) => {
+                    room.write(Chunk::splat(self.launch.scalars[*index], size));
+                    Lane::splat(room)
+                }
+                Work::Map { body, operands, direct } => {
+                    let operands = operands.map(|register| self.registers[register]);
+                    if operands.iter().all(|operand| operand.is_splat()) {
+                        body.run(room.cast(), &operands, LANES);
+                        return Lane::splat(room);
+                    }
+                    let direct = direct.as_ref().and_then(|place| self.in_place(place, size, (first, len)));
+                    let out = direct.unwrap_or(room.cast());
+                    body.run(out, &operands, len);
+                    Lane { at: out, step: size }
+                }
+                Work::Load(place) => match self.in_place(place, size, (first, len)) {
+                    Some(at) => Lane { at, step: size },
+                    None => by_size!(size, T => self.load::<T>(place, room, first, len)),
+                },
+                Work::Store(place, value) => {
+                    let value = self.registers[*value];
+                    if self.in_place(place, size, (first, len)) != Some(value.at.cast_mut()) {
+                        by_size!(size, T => self.store::<T>(place, value, first, len));
+                    }
+                    Lane::UNUSED
+                }
+                Work::Position(place) => {
+                    place.walk.for_each(self.base(place), first, len, |done, run| {
+                        let out = std::slice::from_raw_parts_mut(room.cast::<i64>().add(done), run.len);
+                        out.iter_mut().zip(0..).for_each(|(out, at)| *out = (run.start + at * run.stride) as i64);
+                    });
+                    lane(room, size, len)
+                }
+                &Work::Gather { ref place, index, len: bound, stride } => {
+                    let index = self.registers[index];
+                    by_size!(size, T => {
+                        let source = self.launch.buffers[place.buffer].get().cast::<T>();
+                        place.walk.for_each(self.base(place), first, len, |done, run| {
+                            for at in 0..run.len {
+                                let index = index.get::<i64>(done + at);
+                                let index = if index < 0 { index + bound as i64 } else { index };
+                                let picked = if (index as u64) < bound as u64 { index as isize * stride } else { 0 };
+                                let value = source.offset(run.start + at as isize * run.stride + picked).read();
+                                room.cast::<T>().add(done + at).write(value);
+                            }
+                        });
+                    });
+                    lane(room, size, len)
+                }
+                Work::Spread(value) => {
+                    let (value, row_len) = (self.registers[*value], self.code.row_len);
+                    if value.is_splat() {
+                        return value;
+                    }
+                    by_size!(size, T => {
+                        let rows = std::slice::from_raw_parts_mut(room.cast::<T>(), len).chunks_exact_mut(row_len);
+                        rows.enumerate().for_each(|(at, row)| row.fill(value.get(at)));
+                    });
+                    Lane { at: room.cast(), step: size }
+                }
+                Work::Reduce { fold, operands } => self.reduce(*fold, operands.map(|at| self.registers[at]), room),
+                Work::Check { status, bad, payload } => {
+                    let (bad, payload) = (self.registers[*bad], self.registers[*payload]);
+                    let flags = std::slice::from_raw_parts(bad.at, if bad.is_splat() { 1 } else { len });
+                    if flags.iter().fold(0, |any, flag| any | flag) != 0 {
+                        let least = (0..len).filter(|&at| bad.get::<u8>(at) != 0).map(|at| payload.get::<i64>(at));
+                        let mut report = self.launch.reports[*status].0.lock();
+                        *report = least.chain(*report).min();
+                    }
+                    Lane::UNUSED
+                }
+            }
+        }
+    }
+
+    unsafe fn load<T: Copy>(&self, place: &Place, room: *mut Chunk, first: usize, len: usize) -> Lane {
+        let (source, base) = (self.launch.buffers[place.buffer].get().cast::<T>(), self.base(place));
+        let whole = place.walk.run(base, first, len);
+        // SAFETY: see `run`.
+        unsafe {
+            if whole.len == len && (whole.stride == 0 || len == 1) {
+                room.cast::<[T; LANES]>().write([source.offset(whole.start).read(); LANES]);
+                return Lane::splat(room);
+            }
+            place.walk.for_each(base, first, len, |done, Run { start, stride, len }| {
+                let (from, out) =
+                    (source.offset(start), std::slice::from_raw_parts_mut(room.cast::<T>().add(done), len));
+                match stride {
+                    0 => out.fill(from.read()),
+                    1 if len >= LANES => from.copy_to_nonoverlapping(out.as_mut_ptr(), len),
+                    _ => out.iter_mut().zip(0..).for_each(|(out, at)| *out = from.offset(at * stride).read()),
+                }
+            });
+        }
+        Lane { at: room.cast(), step: size_of::<T>() }
+    }
+
+    unsafe fn store<T: Copy>(&self, place: &Place, value: Lane, first: usize, len: usize) {
+        let target = self.launch.buffers[place.buffer].get().cast::<T>();
+        // SAFETY: see `run`.
+        place.walk.for_each(self.base(place), first, len, |done, Run { start, stride, len }| unsafe {
+            let out = target.offset(start);
+            match stride {
+                1 if value.is_splat() => std::slice::from_raw_parts_mut(out, len).fill(value.get(0)),
+                1 if len >= LANES => value.at.cast::<T>().add(done).copy_to(out, len),
+                _ => (0..len).for_each(|at| out.offset(at as isize * stride).write(value.get(done + at))),
+            }
+        });
+    }
+
+    unsafe fn reduce(&mut self, index: usize, operands: [Lane; 2], room: *mut Chunk) -> Lane {
+        let (fold, (strands, blocks)) = (&self.code.folds[index].1, &mut self.partials[index]);
+        let (rows, len, size) = (self.rows.len(), self.columns.len(), fold.join.size);
+        // SAFETY: see `run`.
+        unsafe {
+            if self.code.tiling == Tiling::Columns {
+                strands.push(fold, operands, rows, self.last, blocks);
+                return Lane::UNUSED;
+            }
+            let dense = [0, 1].map(|at| {
+                if !operands[at].is_splat() {
+                    return operands[at].at;
+                }
+                let spare = room.add(rows.div_ceil(LANES) + at * (rows * len).div_ceil(LANES));
+                by_size!(size, T => std::slice::from_raw_parts_mut(spare.cast::<T>(), rows * len).fill(operands[at].get(0)));
+                spare.cast_const().cast()
+            });
+            if self.code.tiling == Tiling::Rows {
+                (fold.rows)(room.cast(), dense, rows, len);
+                return lane(room, size, rows);
+            }
+            let mut partial = blocks.room(LANES);
+            (fold.rows)(partial.as_mut_ptr().cast(), dense, 1, len);
+            // A whole chunk is quicker to join than one element.
+            blocks.push(fold, partial, LANES);
+            Lane::UNUSED
+        }
+    }
+}
+
+/// The lane of `len` values at `room`. A single value becomes a splat, to serve a whole row.
+///
+/// # Safety
+/// `room` must hold `len` values of `size` bytes, and at least one chunk.
+unsafe fn lane(room: *mut Chunk, size: usize, len: usize) -> Lane {
+    if len > 1 {
+        return Lane { at: room.cast(), step: size };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { room.write(Chunk::splat((*room).0[0], size)) };
+    Lane::splat(room)
+}
