@@ -1,0 +1,313 @@
+//! The code that every template shares: one thread's loads, arithmetic and stores.
+//!
+//! A thread takes a [`Share`] of one row. The template declares `row`; `first`, the share's first
+//! column; `left`, the number of columns from there to the row's end, or 0 for a thread with no
+//! work; and `leads`, true in one thread of each row.
+
+use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
+use latens_ir::{DType, Layout, MapOp};
+
+use super::Word;
+use super::writer::{Writer, emit, type_of};
+
+/// The columns of one thread: `groups` runs of `width` neighbours, `apart` from each other.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub groups: usize,
+    pub width: usize,
+    pub apart: usize,
+}
+
+/// How an access moves within a group of neighbours.
+enum Motion {
+    /// One wide load or store takes the group.
+    Packed,
+    /// By this stride.
+    Strided(String),
+    /// The group may cross the end of an axis, so each position is worked out alone.
+    Irregular,
+}
+
+pub struct Body<'a> {
+    pub kernel: &'a Kernel,
+    pub out: Writer,
+    share: Share,
+    motions: Vec<Motion>,
+    late: Vec<bool>,
+    row_len: String,
+}
+
+impl<'a> Body<'a> {
+    pub fn new(kernel: &'a Kernel, share: Share) -> Body<'a> {
+        let span = |access: &Access| {
+            let axes = kernel.rows.iter().zip(&access.rows).chain(kernel.columns.iter().zip(&access.columns));
+            axes.map(|(len, stride)| len * stride.unsigned_abs()).sum::<usize>()
+        };
+        let reach = kernel.accesses.iter().map(span).fold(kernel.row_count().max(kernel.row_len()), usize::max);
+        let mut out = Writer::new(reach);
+        let row_len = out.count(kernel.row_len());
+        Body { kernel, out, share, motions: Vec::new(), late: kernel.after_reduction(), row_len }
+    }
+
+    /// Declares `first`, `left` and `full` for the share that starts at column `first`.
+    pub fn place(&mut self, first: &str, active: &str) {
+        let (row_len, end) = (&self.row_len, self.step(self.size() - 1));
+        emit!(self.out, "const Count first = {first};");
+        emit!(self.out, "const Count left = {active} && first < {row_len} ? {row_len} - first : 0;");
+        emit!(self.out, "const bool full = left > {end};");
+    }
+
+    /// Declares the index maps of `row`, and makes the values that are the same along it.
+    pub fn begin_row(&mut self) {
+        let (kernel, Share { width, apart, .. }) = (self.kernel, self.share);
+        emit!(self.out, "auto step = [](int e) {{ return (Count)(e / {width} * {apart} + e % {width}); }};");
+        let (rows, columns) = (self.out.coordinates(&kernel.rows), self.out.coordinates(&kernel.columns));
+        for (at, access) in kernel.accesses.iter().enumerate() {
+            let (base, _) = self.index_map(&kernel.rows, &access.rows, &rows);
+            emit!(self.out, "const Offset base{at} = [&](Count flat) {{ {base} }}(row);");
+            let (along, stride) = self.index_map(&kernel.columns, &access.columns, &columns);
+            emit!(self.out, "auto at{at} = [&](Count flat) {{ return base{at} + [&] {{ {along} }}(); }};");
+            let linear = is_linear(&kernel.columns, &access.columns);
+            let outer = access.rows.iter().chain(access.columns.iter().rev().skip(1).filter(|_| !linear));
+            let aligned = access.aligned && width.is_power_of_two() && outer.clone().all(|s| s % width as isize == 0);
+            self.motions.push(match kernel.columns.last() {
+                Some(inner) if !linear && inner % width != 0 => Motion::Irregular,
+                _ if stride == "1" && aligned && width > 1 => Motion::Packed,
+                _ => Motion::Strided(stride),
+            });
+        }
+        for (at, instruction) in kernel.instructions.iter().enumerate() {
+            if let Action::Load { buffer, access }
+            | Action::Gather { buffer, access, .. }
+            | Action::Store { buffer, access, .. } = instruction.action
+            {
+                let (name, size) = (type_of(instruction.dtype), instruction.dtype.size());
+                let address = self.out.word(Word::Address { buffer, access, size });
+                emit!(self.out, "{name}* const p{at} = ({name}*){address};");
+            }
+        }
+        for at in 0..kernel.instructions.len() {
+            if self.is_row_value(at) && !self.late[at] {
+                self.row_instruction(at);
+            }
+        }
+    }
+
+    /// The body of a function from `flat` to an offset, and the stride of the innermost axis.
+    fn index_map(&mut self, dims: &[usize], strides: &[isize], coordinates: &str) -> (String, String) {
+        let inner = self.out.stride(strides.last().copied().unwrap_or(0));
+        if is_linear(dims, strides) {
+            return (format!("return (Offset)flat * {inner};"), inner);
+        }
+        let mut sum = format!("(Offset)x{} * {inner}", dims.len() - 1);
+        for (axis, &stride) in strides[..dims.len() - 1].iter().enumerate() {
+            sum += &format!(" + (Offset)x{axis} * {}", self.out.stride(stride));
+        }
+        (format!("{coordinates} return {sum};"), inner)
+    }
+
+    /// Runs the share. Each reduction is folded over the share into `r` and its number, and
+    /// `reduce` then finishes it. With `keep_rows`, what follows from reductions is computed too.
+    pub fn run_share(&mut self, keep_rows: bool, mut reduce: impl FnMut(&mut Writer, Register)) {
+        let (kernel, size) = (self.kernel, self.size());
+        self.load_share();
+        let mut pending = Vec::new();
+        for (at, Instruction { action, dtype, level }) in kernel.instructions.iter().enumerate() {
+            match action {
+                Action::Reduce(op, operands) => {
+                    self.element_loop(&mut pending);
+                    let operands: Vec<_> = operands.iter().map(|&operand| self.value(operand, "e")).collect();
+                    let next = match &operands[..] {
+                        [a, b] => format!("op_mul_add({a}, {b}, r{at})"),
+                        _ => format!("op_{}(r{at}, {})", op.combiner().name(), operands[0]),
+                    };
+                    emit!(self.out, "{} r{at} = Fold{at}::identity();", type_of(*dtype));
+                    emit!(self.out, "UNROLLED(e, {size}) if (step(e) < left) r{at} = {next};");
+                    reduce(&mut self.out, at);
+                }
+                Action::Load { .. } | Action::Position { .. } | Action::Store { .. } => {}
+                _ if *level == Level::Element => pending.push(at),
+                _ if keep_rows && self.late[at] && self.is_row_value(at) => self.row_instruction(at),
+                _ => {}
+            }
+        }
+        self.element_loop(&mut pending);
+        self.store_share();
+    }
+
+    /// Makes the row's remaining values, unless `run_share` has, and stores the row's results.
+    pub fn end_row(&mut self, computed: bool) {
+        for (at, instruction) in self.kernel.instructions.iter().enumerate() {
+            let is_effect = matches!(instruction.action, Action::Store { .. } | Action::Check { .. });
+            if (is_effect && instruction.level == Level::Row) || (!computed && self.late[at] && self.is_row_value(at)) {
+                self.row_instruction(at);
+            }
+        }
+    }
+
+    fn is_row_value(&self, at: Register) -> bool {
+        let Instruction { action, level, .. } = &self.kernel.instructions[at];
+        *level == Level::Row && !matches!(action, Action::Reduce(..) | Action::Store { .. } | Action::Check { .. })
+    }
+
+    fn row_instruction(&mut self, at: Register) {
+        let Instruction { ref action, dtype, .. } = self.kernel.instructions[at];
+        match *action {
+            Action::Store { access, value, .. } => emit!(self.out, "if (leads) p{at}[base{access}] = r{value};"),
+            Action::Check { .. } => emit!(self.out, "if (leads) {}", self.expression(at, "")),
+            Action::Load { access, .. } | Action::Position { access } => {
+                let fetch = self.fetcher(at);
+                emit!(self.out, "const {} r{at} = {};", type_of(dtype), fetch(&format!("base{access}")));
+            }
+            Action::Gather { access, .. } => {
+                emit!(self.out, "const {} r{at} = {};", type_of(dtype), self.expression(at, &format!("base{access}")));
+            }
+            _ => emit!(self.out, "const {} r{at} = {};", type_of(dtype), self.expression(at, "")),
+        }
+    }
+
+    /// What a load or a position makes of an offset. A gather keeps the offset for later.
+    fn fetcher(&mut self, at: Register) -> Box<dyn Fn(&str) -> String> {
+        match self.kernel.instructions[at].action {
+            Action::Load { .. } => Box::new(move |offset| format!("p{at}[{offset}]")),
+            Action::Position { access } => {
+                let start = self.out.word(Word::Offset(access));
+                Box::new(move |offset| format!("(i64){start} + ({offset})"))
+            }
+            _ => Box::new(str::to_owned),
+        }
+    }
+
+    /// Issues all of the share's loads before any use, so that they are in flight together.
+    fn load_share(&mut self) {
+        let (Share { groups, width, apart }, size) = (self.share, self.size());
+        let (mut whole, mut partial) = (Vec::new(), Vec::new());
+        for (at, Instruction { action, dtype, level }) in self.kernel.instructions.iter().enumerate() {
+            let (array, name, access) = match *action {
+                _ if *level == Level::Row => continue,
+                Action::Load { access, .. } | Action::Position { access } => {
+                    (format!("r{at}"), type_of(*dtype), access)
+                }
+                Action::Gather { access, .. } => (format!("from{at}"), "Offset", access),
+                _ => continue,
+            };
+            emit!(self.out, "{name} {array}[{size}];");
+            let fetch = self.fetcher(at);
+            whole.push(match (&self.motions[access], action) {
+                (Motion::Packed, Action::Load { .. }) => {
+                    format!("load_pack<{width}>({array} + g * {width}, p{at} + at{access}(column));")
+                }
+                _ => format!("UNROLLED(v, {width}) {array}[g * {width} + v] = {};", fetch(&self.neighbour(access))),
+            });
+            partial.push(format!("{array}[e] = {};", fetch(&format!("at{access}(column)"))));
+        }
+        emit!(self.out, "if (full) UNROLLED(g, {groups}) {{");
+        emit!(self.out, "const Count column = first + g * {apart};");
+        whole.iter().for_each(|line| self.out.push(line));
+        emit!(self.out, "}} else UNROLLED(e, {size}) {{");
+        emit!(self.out, "const Count column = step(e) < left ? first + step(e) : 0;");
+        partial.iter().for_each(|line| self.out.push(line));
+        emit!(self.out, "}}");
+    }
+
+    fn store_share(&mut self) {
+        let (Share { groups, width, apart }, size) = (self.share, self.size());
+        let (mut whole, mut partial) = (Vec::new(), Vec::new());
+        for (at, instruction) in self.kernel.instructions.iter().enumerate() {
+            let (Action::Store { access, value, .. }, Level::Element) = (&instruction.action, instruction.level) else {
+                continue;
+            };
+            let element = |index: &str| self.value(*value, &format!("g * {width} + {index}"));
+            whole.push(if let Motion::Packed = self.motions[*access] {
+                let values: Vec<_> = (0..width).map(|v| element(&v.to_string())).collect();
+                format!("store_pack<{width}>(p{at} + at{access}(column), {{{{{}}}}});", values.join(", "))
+            } else {
+                format!("UNROLLED(v, {width}) p{at}[{}] = {};", self.neighbour(*access), element("v"))
+            });
+            partial.push(format!("p{at}[at{access}(first + step(e))] = {};", self.value(*value, "e")));
+        }
+        emit!(self.out, "if (full) UNROLLED(g, {groups}) {{");
+        emit!(self.out, "const Count column = first + g * {apart};");
+        whole.iter().for_each(|line| self.out.push(line));
+        emit!(self.out, "}} else UNROLLED(e, {size}) if (step(e) < left) {{");
+        partial.iter().for_each(|line| self.out.push(line));
+        emit!(self.out, "}}");
+    }
+
+    /// The offset of neighbour `v` in the group at `column`.
+    fn neighbour(&self, access: usize) -> String {
+        match &self.motions[access] {
+            Motion::Packed => format!("at{access}(column) + v"),
+            Motion::Strided(stride) => format!("at{access}(column) + v * {stride}"),
+            Motion::Irregular => format!("at{access}(column + v)"),
+        }
+    }
+
+    /// One loop over the share for a run of instructions, so that their temporaries stay few.
+    fn element_loop(&mut self, pending: &mut Vec<Register>) {
+        if pending.is_empty() {
+            return;
+        }
+        let (instructions, size) = (&self.kernel.instructions, self.size());
+        let is_check = |at: Register| matches!(instructions[at].action, Action::Check { .. });
+        for &at in pending.iter().filter(|&&at| !is_check(at)) {
+            emit!(self.out, "{} r{at}[{size}];", type_of(instructions[at].dtype));
+        }
+        emit!(self.out, "UNROLLED(e, {size}) {{");
+        for at in pending.drain(..) {
+            match self.expression(at, &format!("from{at}[e]")) {
+                check if is_check(at) => emit!(self.out, "if (step(e) < left) {check}"),
+                value => emit!(self.out, "r{at}[e] = {value};"),
+            }
+        }
+        emit!(self.out, "}}");
+    }
+
+    /// The code of an instruction for element `e`. A gather starts from the offset `from`.
+    fn expression(&mut self, at: Register, from: &str) -> String {
+        let Instruction { ref action, dtype, .. } = self.kernel.instructions[at];
+        let operands: Vec<_> = action.operands().iter().map(|&operand| self.value(operand, "e")).collect();
+        match *action {
+            Action::Scalar(index) => format!("from_bits<{}>({})", type_of(dtype), self.out.word(Word::Scalar(index))),
+            Action::Gather { len, stride, .. } => {
+                let (len, stride) =
+                    (self.out.word(Word::Constant(len as u64)), self.out.word(Word::Constant(stride as u64)));
+                format!("p{at}[{from} + safe_index({}, {len}) * (i64){stride}]", operands[0])
+            }
+            Action::Cast(value) => match (self.kernel.instructions[value].dtype, dtype) {
+                (half @ (DType::F16 | DType::BF16), _) => format!("from_{half}({})", operands[0]),
+                (_, DType::F16 | DType::BF16) => format!("to_{dtype}(round_to_odd({}))", operands[0]),
+                (_, DType::Bool) => format!("{} != 0", operands[0]),
+                _ => format!("convert<{}>({})", type_of(dtype), operands[0]),
+            },
+            Action::Map(MapOp::Not, _) if dtype == DType::Bool => format!("{} ^ 1", operands[0]),
+            Action::Map(op, _) => format!("op_{}({})", op.name(), operands.join(", ")),
+            Action::Check { status, .. } => {
+                let [word, flag] = [0, 1].map(|part| self.out.word(Word::Status { status, part }));
+                format!("if ({}) report({word}, {flag}, {});", operands[0], operands[1])
+            }
+            _ => unreachable!("{action:?} is no expression"),
+        }
+    }
+
+    fn value(&self, register: Register, index: &str) -> String {
+        match self.kernel.instructions[register].level {
+            Level::Row => format!("r{register}"),
+            Level::Element => format!("r{register}[{index}]"),
+        }
+    }
+
+    fn size(&self) -> usize {
+        self.share.groups * self.share.width
+    }
+
+    /// The distance of the share's element number `e` from its first.
+    fn step(&self, e: usize) -> usize {
+        e / self.share.width * self.share.apart + e % self.share.width
+    }
+}
+
+/// Whether an offset is a multiple of the flat index.
+fn is_linear(dims: &[usize], strides: &[isize]) -> bool {
+    Layout { shape: dims.into(), strides: strides.into(), offset: 0 }.runs().len() <= 1
+}

@@ -1,0 +1,55 @@
+//! Generates CUDA source. Sizes, strides, scalars and addresses are arguments, so one kernel serves
+//! a whole class of shapes.
+
+mod body;
+mod map;
+mod reduce;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use latens_ir::task::Task;
+
+/// The number of counters behind [`Word::Tickets`].
+pub const MAX_TICKETS: usize = 4096;
+
+/// Where one word of a kernel's argument comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    Constant(u64),
+    Scalar(usize),
+    /// The offset of an access.
+    Offset(usize),
+    /// A buffer's address, moved on by the offset of an access in elements of `size` bytes.
+    Address {
+        buffer: usize,
+        access: usize,
+        size: usize,
+    },
+    /// One of the two addresses of a check's record.
+    Status {
+        status: usize,
+        part: usize,
+    },
+    /// The address of this byte of the workspace.
+    Workspace(usize),
+    Tickets,
+}
+
+/// A kernel's source, and how to launch it.
+pub struct Generated {
+    pub source: String,
+    pub words: Vec<Word>,
+    pub blocks: usize,
+    pub threads: usize,
+    pub workspace: usize,
+}
+
+/// The kernels that run `task`, in order. A library's task has none.
+pub fn generate(task: &Task) -> Vec<Generated> {
+    match task {
+        Task::Fused(kernel) if kernel.reductions().next().is_some() => vec![reduce::generate(kernel)],
+        Task::Fused(kernel) => vec![map::generate(kernel)],
+        Task::Matmul(_) => Vec::new(),
+    }
+}

@@ -1,0 +1,184 @@
+//! The templates of a kernel with reductions, and the GPU's one order of reduction.
+//!
+//! A row is cut into tiles, and a tile into up to 32 interleaved leaves of up to 16 elements: four
+//! groups of four neighbours. A leaf is folded in order, leaves are joined pairwise, and the
+//! identity is joined last. So the order depends on the row's length alone, and any mapping of
+//! threads to aligned powers of two of leaves reproduces it.
+
+use latens_ir::kernel::{Kernel, MAX_RESIDENT_ROW, Register, VECTOR};
+
+use super::body::{Body, Share};
+use super::writer::{Writer, emit, type_of};
+use super::{Generated, MAX_TICKETS, Word};
+
+const WARP: usize = 32;
+const LEAF: usize = 4 * VECTOR;
+/// The threads in a block that loops over a row, or takes several short rows.
+const THREADS: usize = 256;
+/// Rows are split between blocks until there are about this many.
+const BLOCKS: usize = MAX_TICKETS / 2;
+
+/// The leaves of a row.
+#[derive(Clone, Copy)]
+struct Leaves {
+    per_tile: usize,
+    count: usize,
+    share: Share,
+}
+
+impl Leaves {
+    fn of(len: usize) -> Leaves {
+        let per_tile = len.div_ceil(LEAF).next_power_of_two().min(WARP);
+        let apart = per_tile * VECTOR;
+        let share = Share { groups: len.div_ceil(apart).min(LEAF / VECTOR), width: len.min(VECTOR), apart };
+        Leaves { per_tile, count: per_tile * len.div_ceil(per_tile * LEAF), share }
+    }
+
+    /// An expression for the first column of leaf number `leaf`.
+    fn first(self, leaf: &str) -> String {
+        let (per_tile, tile) = (self.per_tile, self.per_tile * LEAF);
+        format!("(Count)({leaf}) / {per_tile} * {tile} + ({leaf}) % {per_tile} * {VECTOR}")
+    }
+}
+
+pub fn generate(kernel: &Kernel) -> Generated {
+    let leaves = Leaves::of(kernel.row_len());
+    let mut body = Body::new(kernel, leaves.share);
+    for (at, op) in kernel.reductions() {
+        let dtype = kernel.instructions[at].dtype;
+        body.out.definitions += &format!(
+            "struct Fold{at} {{\n  typedef {} T;\n  INLINE T identity() {{ return from_bits<T>({}ull); }}\n  \
+             INLINE T join(T a, T b) {{ return op_{}(a, b); }}\n}};\n",
+            type_of(dtype),
+            op.identity(dtype),
+            op.combiner().name(),
+        );
+    }
+    if kernel.runs_across_rows() {
+        let down = leaves.count.next_power_of_two().min(THREADS / kernel.row_count().next_power_of_two().min(WARP));
+        looped(body, leaves, Mapping::Across { down })
+    } else if kernel.row_len() <= MAX_RESIDENT_ROW {
+        resident(body, leaves)
+    } else {
+        looped(body, leaves, Mapping::Along)
+    }
+}
+
+/// One thread for each leaf, so that a row stays in registers between its reductions.
+fn resident(mut body: Body, leaves: Leaves) -> Generated {
+    let rows = body.kernel.row_count();
+    let (lanes, warps) = (leaves.per_tile, leaves.count.div_ceil(WARP).next_power_of_two());
+    let (threads, max_threads, per_block) =
+        if warps == 1 { (THREADS, THREADS, THREADS / lanes) } else { (leaves.count, warps * WARP, 1) };
+    if warps == 1 {
+        emit!(body.out, "const u32 leaf = threadIdx.x % {lanes};");
+        enter_row(&mut body, &format!("(Count)blockIdx.x * {per_block} + threadIdx.x / {lanes}"), "leaf == 0");
+    } else {
+        emit!(body.out, "const u32 leaf = threadIdx.x;");
+        enter_row(&mut body, "blockIdx.x", "leaf == 0");
+    }
+    body.place(&leaves.first("leaf"), "active");
+    body.run_share(true, |out, at| {
+        emit!(out, "r{at} = fold_lanes<Fold{at}, {lanes}>(r{at});");
+        if warps > 1 {
+            fold_warps(out, at, warps);
+        }
+        join_identity(out, at);
+    });
+    body.end_row(true);
+    body.out.finish(rows.div_ceil(per_block), threads, max_threads, 0)
+}
+
+/// How a block's threads cover rows and leaves.
+#[derive(Clone, Copy)]
+enum Mapping {
+    /// A block takes part of one row. Each warp loops over tiles.
+    Along,
+    /// Neighbouring threads take neighbouring rows, `down` threads to a row. Each loops over leaves.
+    Across { down: usize },
+}
+
+/// Each warp or thread folds a run of items. If a row is split, its last block joins the parts.
+fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
+    let kernel = body.kernel;
+    let (across, runners, items) = match mapping {
+        Mapping::Along => (1, THREADS / WARP, leaves.count / WARP),
+        Mapping::Across { down } => (THREADS / down, down, leaves.count),
+    };
+    let (groups, down) = (kernel.row_count().div_ceil(across), THREADS / across);
+    let run = items.div_ceil(runners * BLOCKS.div_ceil(groups)).next_power_of_two();
+    let parts = items.div_ceil(runners * run);
+    let (run_word, items_word, parts_word) = (body.out.count(run), body.out.count(items), body.out.count(parts));
+    let parts_word = if parts > 1 { format!("(u32){parts_word}") } else { "1".into() };
+    emit!(body.out, "const u32 group = blockIdx.x / {parts_word}, part = blockIdx.x % {parts_word};");
+    emit!(body.out, "const u32 beside = threadIdx.x % {across}, below = threadIdx.x / {across};");
+    enter_row(&mut body, &format!("(Count)group * {across} + beside"), "below == 0");
+    emit!(body.out, "const Count start = (part * {runners} + below / {}) * {run_word};", down / runners);
+    emit!(body.out, "const u32 count = start < {items_word} ? min({run_word}, {items_word} - start) : 0;");
+    kernel.reductions().for_each(|(at, _)| emit!(body.out, "Pairwise<Fold{at}> tree{at};"));
+    emit!(body.out, "for (u32 item = 0; item < count; item++) {{");
+    let (leaf, lanes) = match mapping {
+        Mapping::Along => (format!("(start + item) * {WARP} + threadIdx.x % {WARP}"), WARP),
+        Mapping::Across { .. } => ("start + item".into(), 1),
+    };
+    body.place(&leaves.first(&leaf), "active");
+    body.run_share(false, |out, at| emit!(out, "tree{at}.push(item, fold_lanes<Fold{at}, {lanes}>(r{at}));"));
+    emit!(body.out, "}}");
+    let fold_block = |out: &mut Writer, at: Register| match mapping {
+        Mapping::Along => fold_warps(out, at, runners),
+        Mapping::Across { .. } => emit!(
+            out,
+            "{{ __shared__ Fold{at}::T shared[{THREADS}]; r{at} = fold_down<Fold{at}, {across}, {down}>(r{at}, shared); }}"
+        ),
+    };
+    for (at, _) in kernel.reductions() {
+        emit!(body.out, "Fold{at}::T r{at} = tree{at}.total(count);");
+        fold_block(&mut body.out, at);
+    }
+    let mut workspace = 0;
+    if parts > 1 {
+        for (at, _) in kernel.reductions() {
+            let start = body.out.word(Word::Workspace(workspace));
+            workspace += (groups * parts * across * kernel.instructions[at].dtype.size()).next_multiple_of(16);
+            emit!(
+                body.out,
+                "Fold{at}::T* const parts{at} = (Fold{at}::T*){start} + group * {parts_word} * {across} + beside;"
+            );
+            emit!(body.out, "if (below == 0) parts{at}[part * {across}] = r{at};");
+        }
+        let (tickets, each) = (body.out.word(Word::Tickets), body.out.count(parts.div_ceil(down).next_power_of_two()));
+        emit!(body.out, "if (!is_last_block((u32*){tickets} + group, {parts_word})) return;");
+        emit!(
+            body.out,
+            "const u32 from = below * {each}, taken = from < {parts_word} ? min((u32){each}, {parts_word} - from) : 0;"
+        );
+        for (at, _) in kernel.reductions() {
+            emit!(
+                body.out,
+                "for (u32 i = 0; i < taken; i++) tree{at}.push(i, __ldcg(parts{at} + (from + i) * {across}));"
+            );
+            emit!(body.out, "r{at} = fold_lanes<Fold{at}, {lanes}>(tree{at}.total(taken));");
+            fold_block(&mut body.out, at);
+        }
+    }
+    kernel.reductions().for_each(|(at, _)| join_identity(&mut body.out, at));
+    body.end_row(false);
+    body.out.finish(groups * parts, THREADS, THREADS, workspace)
+}
+
+/// Threads past the last row stay, for the barriers, and work on row 0 to no effect.
+fn enter_row(body: &mut Body, row: &str, leads: &str) {
+    let rows = body.out.count(body.kernel.row_count());
+    emit!(body.out, "const bool active = {row} < {rows}, leads = active && {leads};");
+    emit!(body.out, "const Count row = active ? {row} : 0;");
+    body.begin_row();
+}
+
+fn fold_warps(out: &mut Writer, at: Register, warps: usize) {
+    emit!(out, "{{ __shared__ Fold{at}::T shared[{warps}]; r{at} = fold_warps<Fold{at}, {warps}>(r{at}, shared); }}");
+}
+
+/// Mappings differ in how much padding they join, which would show in the sign of a zero.
+fn join_identity(out: &mut Writer, at: Register) {
+    emit!(out, "r{at} = Fold{at}::join(r{at}, Fold{at}::identity());");
+}

@@ -1,0 +1,106 @@
+//! Collects a kernel's text and its argument words.
+
+use latens_ir::DType;
+
+use super::{Generated, Word};
+
+const PRELUDE: [&str; 3] = [
+    include_str!("../kernels/prelude.cu"),
+    include_str!("../kernels/scalar_ops.cu"),
+    include_str!("../kernels/fold.cu"),
+];
+
+/// Appends a formatted line to a [`Writer`].
+macro_rules! emit {
+    ($writer:expr, $($text:tt)+) => {{
+        let text = format!($($text)+);
+        $writer.push(&text)
+    }};
+}
+pub(crate) use emit;
+
+/// The C++ type that holds a dtype.
+pub fn type_of(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool | DType::U8 => "u8",
+        DType::F16 | DType::BF16 => "u16",
+        DType::I32 => "i32",
+        DType::U32 => "u32",
+        DType::I64 => "i64",
+        DType::F32 => "f32",
+        _ => "f64",
+    }
+}
+
+/// A kernel being written. It has the types `Count` and `Offset`, of 32 bits where that is enough.
+pub struct Writer {
+    wide: bool,
+    /// What stands before the kernel.
+    pub definitions: String,
+    text: String,
+    depth: usize,
+    words: Vec<Word>,
+}
+
+impl Writer {
+    /// A writer for a kernel whose counts and offsets stay within `reach` of zero.
+    pub fn new(reach: usize) -> Writer {
+        // The margin covers threads past the end of the work.
+        let wide = reach >= (1 << 31) - (1 << 20);
+        Writer { wide, definitions: String::new(), text: String::new(), depth: 1, words: Vec::new() }
+    }
+
+    pub fn push(&mut self, line: &str) {
+        self.depth -= usize::from(line.starts_with('}'));
+        self.text.extend(std::iter::repeat_n("  ", self.depth).chain([line, "\n"]));
+        self.depth += usize::from(line.ends_with('{'));
+    }
+
+    /// An expression for a new word of the argument.
+    pub fn word(&mut self, word: Word) -> String {
+        self.words.push(word);
+        format!("p.word[{}]", self.words.len() - 1)
+    }
+
+    /// An expression for a size that is an argument.
+    pub fn count(&mut self, value: usize) -> String {
+        format!("(Count){}", self.word(Word::Constant(value as u64)))
+    }
+
+    /// An expression for a stride. Only 0 and 1 are written into the source.
+    pub fn stride(&mut self, value: isize) -> String {
+        match value {
+            0 | 1 => value.to_string(),
+            _ => format!("(Offset){}", self.word(Word::Constant(value as u64))),
+        }
+    }
+
+    /// Statements that split the count `flat` into coordinates `x0`, `x1`, … over `dims`.
+    pub fn coordinates(&mut self, dims: &[usize]) -> String {
+        let mut text = String::new();
+        for (axis, &len) in dims.iter().enumerate().skip(1).rev() {
+            let shift = len.next_power_of_two().trailing_zeros();
+            let multiplier = (((1_u128 << shift) - len as u128) << 32) / len as u128 + 1;
+            let (len, magic) = (self.count(len), self.word(Word::Constant(u64::from(shift) << 32 | multiplier as u64)));
+            text += &format!(
+                "const Count q{axis} = divide(flat, {len}, {magic}), x{axis} = flat - q{axis} * {len}; flat = q{axis}; "
+            );
+        }
+        text + "const Count x0 = flat;"
+    }
+
+    /// The kernel, for `blocks` of `threads`. Its source allows up to `max_threads`.
+    pub fn finish(mut self, blocks: usize, threads: usize, max_threads: usize, workspace: usize) -> Generated {
+        let (count, offset) = if self.wide { ("u64", "i64") } else { ("u32", "i32") };
+        self.words.resize(self.words.len().max(1), Word::Constant(0));
+        let source = format!(
+            "{}\ntypedef {count} Count;\ntypedef {offset} Offset;\nstruct Arguments {{ u64 word[{}]; }};\n{}\n\
+             extern \"C\" __global__ void __launch_bounds__({max_threads}) kernel(const Arguments p) {{\n{}}}\n",
+            PRELUDE.concat(),
+            self.words.len(),
+            self.definitions,
+            self.text,
+        );
+        Generated { source, words: self.words, blocks, threads, workspace }
+    }
+}

@@ -1,0 +1,57 @@
+// Pairwise folds. Each joins neighbours first, so any way of nesting them over aligned powers of
+// two gives the same tree. A `Fold` has a type `T`, an `identity()` and a commutative `join`.
+
+// Over groups of LANES neighbouring lanes. Every lane gets the result.
+template <class Fold, int LANES, class T> INLINE T fold_lanes(T value) {
+  _Pragma("unroll") for (int apart = 1; apart < LANES; apart *= 2)
+    value = Fold::join(value, (T)__shfl_xor_sync(~0u, value, apart));
+  return value;
+}
+
+// Over the warps of a block, at most WARPS, whose lanes already agree. Every thread gets the result.
+template <class Fold, int WARPS, class T> INLINE T fold_warps(T value, T* shared) {
+  if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = value;
+  __syncthreads();
+  const u32 warp = threadIdx.x % WARPS;
+  return fold_lanes<Fold, WARPS>(warp < blockDim.x / 32 ? shared[warp] : Fold::identity());
+}
+
+// Over the threads of a block that are ACROSS apart. The first ACROSS threads get the results.
+template <class Fold, int ACROSS, int DOWN, class T> INLINE T fold_down(T value, T* shared) {
+  const u32 place = threadIdx.x / ACROSS;
+  _Pragma("unroll") for (int apart = 1; apart < DOWN; apart *= 2) {
+    if (place % (2 * apart) == apart) shared[threadIdx.x] = value;
+    __syncthreads();
+    if (place % (2 * apart) == 0) value = Fold::join(value, shared[threadIdx.x + apart * ACROSS]);
+  }
+  return value;
+}
+
+// Over values that one thread meets one after another.
+template <class Fold> struct Pairwise {
+  typedef typename Fold::T T;
+  T subtrees[32];
+
+  // Adds value number `index`.
+  __device__ __forceinline__ void push(u32 index, T value) {
+    int height = 0;
+    for (; index >> height & 1; height++) value = Fold::join(subtrees[height], value);
+    subtrees[height] = value;
+  }
+
+  __device__ __forceinline__ T total(u32 count) const {
+    T value = Fold::identity();
+    for (; count != 0; count &= count - 1) value = Fold::join(subtrees[__ffs(count) - 1], value);
+    return value;
+  }
+};
+
+// Whether this block is the last of `blocks` to have written its partial results. It leaves the
+// ticket at zero for the next launch.
+INLINE bool is_last_block(u32* ticket, u32 blocks) {
+  __threadfence();
+  __syncthreads();
+  const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(ticket, blocks - 1) == blocks - 1);
+  if (last) __threadfence();
+  return last;
+}

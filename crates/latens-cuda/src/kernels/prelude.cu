@@ -1,0 +1,45 @@
+// What every generated kernel uses: types, wide loads, index arithmetic and failure reports.
+// NVRTC has no headers, so nothing is included.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+#define INLINE static __device__ __forceinline__
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// The value whose bits are the low bytes of a word.
+template <class T> INLINE T from_bits(u64 bits) { return (T)bits; }
+template <> __device__ __forceinline__ f32 from_bits<f32>(u64 bits) { return __uint_as_float((u32)bits); }
+template <> __device__ __forceinline__ f64 from_bits<f64>(u64 bits) { return __longlong_as_double((i64)bits); }
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+template <int N, class T> INLINE void load_pack(T* values, const T* from) {
+  const Pack<T, N> pack = *(const Pack<T, N>*)from;
+  UNROLLED(i, N) values[i] = pack.at[i];
+}
+
+template <int N, class T> INLINE void store_pack(T* to, const Pack<T, N> pack) { *(Pack<T, N>*)to = pack; }
+
+// n / len. For 32 bits, `magic` holds a multiplier in its low half and a shift in its high half.
+INLINE u32 divide(u32 n, u32 len, u64 magic) { return (__umulhi(n, (u32)magic) + n) >> (u32)(magic >> 32); }
+INLINE u64 divide(u64 n, u64 len, u64 magic) { return n / len; }
+
+// A gather's index, counted from the start. One out of range picks the first element.
+INLINE i64 safe_index(i64 index, u64 len) {
+  const u64 at = index < 0 ? index + len : index;
+  return at < len ? at : 0;
+}
+
+// Keeps the least payload in a word on the GPU, and tells the host to look at it.
+static __device__ __noinline__ void report(u64 word, u64 flag, i64 payload) {
+  const u64 key = payload ^ 0x7fffffffffffffffll;
+  if (*(volatile u64*)word > key) return;
+  if (atomicMax((u64*)word, key) == 0) *(volatile u64*)flag = 1;
+}

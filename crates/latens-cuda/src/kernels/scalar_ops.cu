@@ -1,0 +1,95 @@
+// The scalar ops, each named op_ and its name in the table, and the casts.
+
+template <class T> struct Traits { typedef T Wrapping; static constexpr bool is_float = false; };
+template <> struct Traits<i32> { typedef u32 Wrapping; static constexpr bool is_float = false; };
+template <> struct Traits<i64> { typedef u64 Wrapping; static constexpr bool is_float = false; };
+template <> struct Traits<f32> { typedef f32 Wrapping; static constexpr bool is_float = true; };
+template <> struct Traits<f64> { typedef f64 Wrapping; static constexpr bool is_float = true; };
+
+#define OP template <class T> INLINE T
+#define TEST template <class T> INLINE u8
+#define IF_FLOAT if constexpr (Traits<T>::is_float)
+// Signed overflow is undefined, so integers wrap as unsigned ones.
+#define WRAP(x) ((typename Traits<T>::Wrapping)(x))
+
+template <class T> struct Division { T quotient, rest; };
+
+// Floor division and its remainder, as NumPy's divmod. Dividing an integer by zero gives zeros.
+template <class T> INLINE Division<T> floor_div_rem(T a, T b) {
+  IF_FLOAT {
+    T rest = fmod(a, b);
+    if (b == 0) return {a / b, rest};
+    T quotient = (a - rest) / b;
+    if (rest == 0) rest = copysign(rest, b);
+    else if ((b < 0) != (rest < 0)) quotient -= 1, rest += b;
+    const T low = floor(quotient);
+    return {quotient == 0 ? copysign(quotient, a / b) : quotient - low > (T)0.5 ? low + 1 : low, rest};
+  } else {
+    if (b == 0) return {0, 0};
+    if ((T)-1 < (T)1 && b == (T)-1) return {(T)(0 - WRAP(a)), 0};
+    const T quotient = a / b, rest = a - quotient * b;
+    if (rest != 0 && (rest > 0) != (b > 0)) return {(T)(quotient - 1), (T)(rest + b)};
+    return {quotient, rest};
+  }
+}
+
+OP op_select(u8 condition, T a, T b) { return condition ? a : b; }
+OP op_add(T a, T b) { return WRAP(a) + WRAP(b); }
+OP op_sub(T a, T b) { return WRAP(a) - WRAP(b); }
+OP op_mul(T a, T b) { return WRAP(a) * WRAP(b); }
+OP op_mul_add(T a, T b, T c) { IF_FLOAT return fma(a, b, c); else return WRAP(a) * WRAP(b) + WRAP(c); }
+OP op_div(T a, T b) { return a / b; }
+OP op_floor_div(T a, T b) { return floor_div_rem(a, b).quotient; }
+OP op_rem(T a, T b) { return floor_div_rem(a, b).rest; }
+OP op_neg(T a) { return -WRAP(a); }
+// NaN wins and +0 is above -0, so the order of the operands never matters.
+OP op_maximum(T a, T b) { IF_FLOAT return a != a ? a : b != b ? b : fmax(a, b); else return a > b ? a : b; }
+OP op_minimum(T a, T b) { IF_FLOAT return a != a ? a : b != b ? b : fmin(a, b); else return a < b ? a : b; }
+#if __CUDA_ARCH__ >= 800
+INLINE f32 op_maximum(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE f32 op_minimum(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#endif
+OP op_bitand(T a, T b) { return a & b; }
+OP op_bitor(T a, T b) { return a | b; }
+OP op_bitxor(T a, T b) { return a ^ b; }
+OP op_not(T a) { return ~a; }
+TEST op_eq(T a, T b) { return a == b; }
+TEST op_ne(T a, T b) { return a != b; }
+TEST op_lt(T a, T b) { return a < b; }
+TEST op_le(T a, T b) { return a <= b; }
+OP op_sqrt(T a) { return sqrt(a); }
+OP op_exp(T a) { return exp(a); }
+OP op_log(T a) { return log(a); }
+OP op_tanh(T a) { return tanh(a); }
+
+// Floats go to integers by truncating and saturating, with NaN as 0.
+template <class To, class T> INLINE To convert(T a) {
+  if constexpr (Traits<T>::is_float && !Traits<To>::is_float) {
+    constexpr bool is_signed = (To)-1 < (To)1;
+    constexpr To high = (To)(~0ull >> (64 - 8 * sizeof(To) + is_signed)), low = (To)~high;
+    return a != a ? 0 : a >= (T)high ? high : a <= (T)low ? low : (To)a;
+  } else {
+    return (To)a;
+  }
+}
+
+// Narrows so that a second rounding, to a 16-bit float, gives what one direct rounding would.
+INLINE f32 round_to_odd(f32 a) { return a; }
+INLINE f32 round_to_odd(f64 a) {
+  const f32 cut = __double2float_rz(a);
+  return __uint_as_float(__float_as_uint(cut) | ((f64)cut != a));
+}
+
+INLINE f32 from_f16(u16 a) { f32 wide; asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(a)); return wide; }
+INLINE u16 to_f16(f32 a) { u16 narrow; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(a)); return narrow; }
+INLINE f32 from_bf16(u16 a) { return __uint_as_float((u32)a << 16); }
+INLINE u16 to_bf16(f32 a) {
+#if __CUDA_ARCH__ >= 800
+  u16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(a));
+  return narrow;
+#else
+  const u32 bits = __float_as_uint(a);
+  return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}

@@ -1,0 +1,166 @@
+//! Slots of host memory that kernels write to directly: small results, and the reports of checks.
+//! Watching such a slot is several microseconds quicker than any call that waits.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use latens_ir::Result;
+use latens_ir::backend::{Download, Memory, Status};
+use parking_lot::Mutex;
+
+use crate::driver::{Gpu, Stream, call};
+use crate::memory::address;
+use crate::modules::Function;
+
+/// The kernel that fills a slot.
+pub const POST: &str = include_str!("kernels/post.cu");
+/// The most bytes that a slot carries.
+pub const CAPACITY: usize = 448;
+/// A slot is a flag, padding, and then its bytes.
+const HEADER: usize = 64;
+const SLOTS_PER_SLAB: usize = 256;
+/// How often a reader that is still waiting asks whether the context is alive.
+const HEALTH_PERIOD: Duration = Duration::from_millis(5);
+
+/// A flag and some bytes on the host, which have the same address on the GPU, and a word on the GPU.
+#[derive(Clone, Copy)]
+struct Slot {
+    host: u64,
+    word: u64,
+}
+
+impl Slot {
+    fn flag(&self) -> &AtomicU64 {
+        // SAFETY: slabs are aligned and never freed.
+        unsafe { AtomicU64::from_ptr(self.host as *mut u64) }
+    }
+
+    fn is_raised(&self) -> bool {
+        self.flag().load(Ordering::Acquire) != 0
+    }
+}
+
+/// The free slots of one GPU. It grows to the most that were ever in use at once.
+#[derive(Default)]
+pub struct Pool(Mutex<Slots>);
+
+#[derive(Default)]
+struct Slots {
+    free: Vec<Slot>,
+    /// Slots that nobody will read, but whose kernel has yet to raise the flag.
+    abandoned: VecDeque<Slot>,
+}
+
+impl Pool {
+    fn take(&self, gpu: &Gpu) -> Result<Slot> {
+        let Slots { free, abandoned } = &mut *self.0.lock();
+        free.extend(abandoned.pop_front_if(|slot| slot.is_raised()));
+        if free.is_empty() {
+            let (_entered, mut host, mut words) = (gpu.enter()?, null_mut(), 0);
+            let flags = cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
+            // SAFETY: the context is current.
+            unsafe {
+                call!(cuMemHostAlloc(&mut host, SLOTS_PER_SLAB * (HEADER + CAPACITY), flags))?;
+                call!(cuMemAlloc_v2(&mut words, SLOTS_PER_SLAB * 8))?;
+                call!(cuMemsetD8_v2(words, 0, SLOTS_PER_SLAB * 8))?;
+                call!(cuStreamSynchronize(null_mut()))?;
+            }
+            let slot = |at: u64| Slot { host: host as u64 + at * (HEADER + CAPACITY) as u64, word: words + 8 * at };
+            free.extend((0..SLOTS_PER_SLAB as u64).map(slot));
+        }
+        let slot = free.pop().expect("a slab was just added");
+        slot.flag().store(0, Ordering::Release);
+        Ok(slot)
+    }
+}
+
+/// A small result on its way to a slot.
+pub struct Letter {
+    stream: Arc<Stream>,
+    slot: Slot,
+    checked: Cell<Instant>,
+}
+
+impl Letter {
+    pub fn post(stream: &Arc<Stream>, post: &Function, memory: &dyn Memory, range: Range<usize>) -> Result<Letter> {
+        assert!(range.len() <= CAPACITY && range.end <= memory.bytes());
+        let slot = stream.gpu.mailboxes.take(stream.gpu)?;
+        let letter = Letter { stream: stream.clone(), slot, checked: Cell::new(Instant::now()) };
+        let words = [address(memory) + range.start as u64, slot.host + HEADER as u64, range.len() as u64, slot.host];
+        // SAFETY: the kernel reads the range, and writes this slot.
+        unsafe { post.launch(stream, 1, 32, &words) }.inspect_err(|_| slot.flag().store(1, Ordering::Release))?;
+        Ok(letter)
+    }
+}
+
+impl Download for Letter {
+    fn is_done(&self) -> Result<bool> {
+        if !self.slot.is_raised() && self.checked.get().elapsed() > HEALTH_PERIOD {
+            self.stream.check_health()?;
+            self.checked.set(Instant::now());
+        }
+        Ok(self.slot.is_raised())
+    }
+
+    fn read(&self, _: &dyn Memory, out: &mut [u8]) -> Result<()> {
+        assert!(self.slot.is_raised() && out.len() <= CAPACITY);
+        // SAFETY: the kernel raised the flag after it had written the bytes.
+        unsafe { (self.slot.host as *const u8).add(HEADER).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        Ok(())
+    }
+}
+
+impl Drop for Letter {
+    fn drop(&mut self) {
+        let mut slots = self.stream.gpu.mailboxes.0.lock();
+        if self.slot.is_raised() { slots.free.push(self.slot) } else { slots.abandoned.push_back(self.slot) }
+    }
+}
+
+/// The record of one check. A check that passes touches neither the word nor the flag, so the
+/// usual case costs no copy and no reset.
+pub struct Report {
+    gpu: &'static Gpu,
+    slot: Slot,
+}
+
+impl Report {
+    pub fn new(stream: &Stream) -> Result<Report> {
+        Ok(Report { gpu: stream.gpu, slot: stream.gpu.mailboxes.take(stream.gpu)? })
+    }
+
+    /// The addresses that `report` in `prelude.cu` takes.
+    pub fn addresses(&self) -> [u64; 2] {
+        [self.slot.word, self.slot.host]
+    }
+}
+
+impl Status for Report {
+    fn read(&self) -> Result<Option<i64>> {
+        if !self.slot.is_raised() {
+            return Ok(None);
+        }
+        let (_entered, mut key) = (self.gpu.enter()?, 0_i64);
+        // SAFETY: the word is alive, and `key` has room for it.
+        unsafe { call!(cuMemcpyDtoH_v2((&raw mut key).cast(), self.slot.word, 8))? };
+        Ok(Some(key ^ i64::MAX))
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        let reset = || {
+            let _entered = self.gpu.enter()?;
+            // SAFETY: the word is alive, and its check has finished.
+            unsafe { call!(cuMemsetD8_v2(self.slot.word, 0, 8)).and_then(|()| call!(cuStreamSynchronize(null_mut()))) }
+        };
+        if !self.slot.is_raised() || reset().is_ok() {
+            self.gpu.mailboxes.0.lock().free.push(self.slot);
+        }
+    }
+}

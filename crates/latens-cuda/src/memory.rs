@@ -1,0 +1,95 @@
+//! A caching allocator of device memory, ordered on one stream.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use latens_ir::backend::Memory;
+use latens_ir::block_cache::{BlockCache, size_class};
+use latens_ir::{ErrorKind, Result};
+use parking_lot::Mutex;
+
+use crate::driver::{Event, Stream, call};
+
+/// The free blocks of one stream.
+pub struct Pool {
+    stream: Arc<Stream>,
+    cache: Mutex<BlockCache<u64>>,
+}
+
+impl Pool {
+    pub fn new(stream: Arc<Stream>) -> Pool {
+        Pool { stream, cache: Mutex::default() }
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize, budget: usize) -> Result<Buffer> {
+        let size = size_class(bytes);
+        let cached = self.cache.lock().take(size);
+        let address = match cached.map_or_else(|| self.grow(size, budget), Ok) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                // The driver can regroup freed blocks only once the stream has reached their release.
+                self.trim(size, 0)?;
+                Event::after(&self.stream)?.wait()?;
+                self.grow(size, 0)
+            }
+            other => other,
+        }?;
+        Ok(Buffer { address, bytes, pool: self.clone() })
+    }
+
+    fn grow(&self, size: usize, budget: usize) -> Result<u64> {
+        self.trim(size, budget)?;
+        let (_entered, mut address) = (self.stream.gpu.enter()?, 0);
+        // SAFETY: the context is current.
+        unsafe {
+            match self.stream.gpu.has_memory_pools {
+                true => call!(cuMemAllocAsync(&mut address, size, self.stream.raw))?,
+                false => call!(cuMemAlloc_v2(&mut address, size))?,
+            }
+        }
+        self.cache.lock().adopt(size);
+        Ok(address)
+    }
+
+    fn trim(&self, size: usize, budget: usize) -> Result<()> {
+        let _entered = self.stream.gpu.enter()?;
+        let stale = self.cache.lock().make_room(size, budget);
+        // SAFETY: no buffer has these blocks, and both calls let queued work finish with them.
+        stale.into_iter().try_for_each(|(_, address)| unsafe {
+            match self.stream.gpu.has_memory_pools {
+                true => call!(cuMemFreeAsync(address, self.stream.raw)),
+                false => call!(cuMemFree_v2(address)),
+            }
+        })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // This fails only if the context is gone, and the memory with it.
+        _ = self.trim(0, 0);
+    }
+}
+
+/// A block in use.
+pub struct Buffer {
+    pub address: u64,
+    bytes: usize,
+    pool: Arc<Pool>,
+}
+
+impl Memory for Buffer {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.cache.lock().put(size_class(self.bytes), self.address);
+    }
+}
+
+/// The device address of memory that this back end allocated.
+pub fn address(memory: &dyn Memory) -> u64 {
+    (memory as &dyn Any).downcast_ref::<Buffer>().expect("the memory is a GPU's").address
+}

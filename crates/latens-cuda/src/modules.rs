@@ -1,0 +1,110 @@
+//! Loaded kernels, found by their source: in memory, then on disk, then by compiling.
+
+use std::collections::HashMap;
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use cudarc::driver::sys;
+use latens_ir::Result;
+use parking_lot::Mutex;
+
+use crate::disk_cache::DiskCache;
+use crate::driver::{Gpu, Stream, call};
+use crate::nvrtc;
+
+/// Past this many, the kernels that no plan uses are unloaded.
+const MAX_LOADED: usize = 8192;
+
+static DISK: LazyLock<Option<DiskCache>> = LazyLock::new(DiskCache::from_environment);
+
+type Entry = Arc<OnceLock<Result<Arc<Function>>>>;
+
+/// The kernels of one GPU.
+#[derive(Default)]
+pub struct Cache(Mutex<HashMap<String, Entry>>);
+
+/// The function `kernel` of a module. It takes one struct of 64-bit words.
+pub struct Function {
+    gpu: &'static Gpu,
+    module: sys::CUmodule,
+    raw: sys::CUfunction,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    fn build(gpu: &'static Gpu, source: &str) -> Result<Function> {
+        let key = nvrtc::fingerprint(gpu.architecture)? + source;
+        let cubin = match DISK.as_ref().and_then(|disk| disk.read(&key)) {
+            Some(cubin) => cubin,
+            None => nvrtc::compile(source, gpu.architecture)
+                .inspect(|cubin| _ = DISK.as_ref().map(|disk| disk.write(&key, cubin)))?,
+        };
+        let (_entered, mut module) = (gpu.enter()?, null_mut());
+        // SAFETY: the image is a whole cubin, and the context is current.
+        unsafe {
+            call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
+            let mut function = Function { gpu, module, raw: null_mut() };
+            call!(cuModuleGetFunction(&mut function.raw, module, c"kernel".as_ptr())).map(|()| function)
+        }
+    }
+
+    /// # Safety
+    /// `words` must be the kernel's whole argument, and every address that it leads to must be valid.
+    pub unsafe fn launch(&self, stream: &Stream, blocks: u32, threads: u32, words: &[u64]) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        let mut argument = words.as_ptr().cast_mut().cast();
+        // SAFETY: the caller's promise; the driver copies the argument during the call.
+        unsafe {
+            call!(cuLaunchKernel(self.raw, blocks, 1, 1, threads, 1, 1, 0, stream.raw, &mut argument, null_mut()))
+        }
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.gpu.enter() {
+            // SAFETY: nothing can launch it any more, and earlier launches are waited for.
+            _ = unsafe { call!(cuCtxSynchronize()).and_then(|()| call!(cuModuleUnload(self.module))) };
+        }
+    }
+}
+
+/// The kernel in `source`. Threads that want the same one share one compile.
+pub fn load(gpu: &'static Gpu, source: &str) -> Result<Arc<Function>> {
+    let entry = {
+        let mut cache = gpu.modules.0.lock();
+        if cache.len() >= MAX_LOADED {
+            cache.retain(|_, entry| {
+                entry.get().is_none_or(|built| built.as_ref().is_ok_and(|f| Arc::strong_count(f) > 1))
+            });
+        }
+        cache.entry(source.to_owned()).or_default().clone()
+    };
+    let built = entry.get_or_init(|| Function::build(gpu, source).map(Arc::new)).clone();
+    // The cause, such as a lack of memory, may pass.
+    built.inspect_err(|_| drop(gpu.modules.0.lock().remove(source)))
+}
+
+/// The kernel in each source, compiled in parallel.
+pub fn load_all(gpu: &'static Gpu, sources: &[&str]) -> Vec<Result<Arc<Function>>> {
+    let mut missing: Vec<_> = sources.iter().filter(|source| !gpu.modules.0.lock().contains_key(**source)).collect();
+    missing.sort_unstable();
+    missing.dedup();
+    if missing.len() > 1 {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let queue = Mutex::new(missing);
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                // Whatever fails here, thread or compile, is tried again and reported below.
+                _ = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
+                    std::iter::from_fn(|| queue.lock().pop()).for_each(|source| _ = load(gpu, source));
+                });
+            }
+        });
+    }
+    sources.iter().map(|source| load(gpu, source)).collect()
+}

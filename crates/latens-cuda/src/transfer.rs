@@ -1,0 +1,159 @@
+//! Copies between host and device. Large ones go through pinned memory, on streams of their own.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use latens_ir::Result;
+use latens_ir::backend::{Download, Fence, Memory};
+use parking_lot::Mutex;
+
+use crate::driver::{Event, Gpu, Stream, call};
+use crate::mailbox::{self, Letter};
+use crate::memory::address;
+use crate::modules::{self, Function};
+
+/// The driver puts an upload up to this size into the command stream itself.
+const INLINE: usize = 64 << 10;
+/// The size of each half of a staging area.
+const HALF: usize = 4 << 20;
+
+/// A stream and two pinned buffers: the host works on one while the copy engine works on the other.
+struct Staging {
+    stream: Stream,
+    pinned: *mut c_void,
+    /// The last copy that used each half.
+    copies: [Option<Event>; 2],
+}
+
+// SAFETY: it owns the pinned memory.
+unsafe impl Send for Staging {}
+
+impl Staging {
+    /// The staging area in `place`, which is made on first use.
+    fn get<'a>(place: &'a mut Option<Staging>, gpu: &'static Gpu) -> Result<&'a mut Staging> {
+        if let Some(staging) = place {
+            return Ok(staging);
+        }
+        let (_entered, stream, mut pinned) = (gpu.enter()?, Stream::new(gpu)?, null_mut());
+        // SAFETY: the context is current.
+        unsafe { call!(cuMemHostAlloc(&mut pinned, 2 * HALF, 0))? };
+        Ok(place.insert(Staging { stream, pinned, copies: [None, None] }))
+    }
+
+    /// The half for piece number `piece`, once its last copy has finished.
+    fn half(&mut self, piece: usize) -> Result<*mut u8> {
+        self.copies[piece % 2].take().map_or(Ok(()), |copy| copy.wait())?;
+        Ok(self.pinned.cast::<u8>().wrapping_add(piece % 2 * HALF))
+    }
+
+    fn send(&mut self, to: u64, bytes: &[u8]) -> Result<()> {
+        for (piece, bytes) in bytes.chunks(HALF).enumerate() {
+            let (half, _entered) = (self.half(piece)?, self.stream.gpu.enter()?);
+            // SAFETY: the half is idle, and the caller has checked the range on the device.
+            unsafe {
+                half.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                call!(cuMemcpyHtoDAsync_v2(to + (piece * HALF) as u64, half.cast(), bytes.len(), self.stream.raw))?;
+            }
+            self.copies[piece % 2] = Some(Event::after(&self.stream)?);
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, from: u64, out: &mut [u8]) -> Result<()> {
+        let total = out.len();
+        let request = |staging: &mut Staging, piece: usize| {
+            let (half, _entered) = (staging.half(piece)?, staging.stream.gpu.enter()?);
+            let (from, len) = (from + (piece * HALF) as u64, HALF.min(total - piece * HALF));
+            // SAFETY: the half is idle, and the caller has checked the range on the device.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(half.cast(), from, len, staging.stream.raw))? };
+            Event::after(&staging.stream).map(|copy| staging.copies[piece % 2] = Some(copy))
+        };
+        request(self, 0)?;
+        for (piece, out) in out.chunks_mut(HALF).enumerate() {
+            if (piece + 1) * HALF < total {
+                request(self, piece + 1)?;
+            }
+            // SAFETY: `half` waits until this piece has arrived.
+            unsafe { self.half(piece)?.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if let (Ok(_), Ok(_), Ok(_entered)) = (self.half(0), self.half(1), self.stream.gpu.enter()) {
+            // SAFETY: no copy uses the memory any more.
+            _ = unsafe { call!(cuMemFreeHost(self.pinned)) };
+        }
+    }
+}
+
+/// The transfers of one compute stream.
+pub struct Transfers {
+    compute: Arc<Stream>,
+    up: Option<Staging>,
+    /// Readers use this on their own threads.
+    down: Arc<Mutex<Option<Staging>>>,
+    post: Option<Arc<Function>>,
+}
+
+impl Transfers {
+    pub fn new(compute: Arc<Stream>) -> Transfers {
+        Transfers { compute, up: None, down: Arc::default(), post: None }
+    }
+
+    pub fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() <= memory.bytes());
+        if bytes.len() <= INLINE {
+            let _entered = self.compute.gpu.enter()?;
+            // SAFETY: the block is long enough, and pageable memory is read before the call returns.
+            return unsafe {
+                call!(cuMemcpyHtoDAsync_v2(address(memory), bytes.as_ptr().cast(), bytes.len(), self.compute.raw))
+            };
+        }
+        let staging = Staging::get(&mut self.up, self.compute.gpu)?;
+        // Earlier kernels may still be using the block.
+        staging.stream.wait_for(&Event::after(&self.compute)?)?;
+        staging.send(address(memory), bytes)?;
+        self.compute.wait_for(&Event::after(&staging.stream)?)
+    }
+
+    pub fn download(&mut self, memory: &dyn Memory, range: Range<usize>) -> Result<Box<dyn Download>> {
+        let gpu = self.compute.gpu;
+        if range.len() > mailbox::CAPACITY {
+            return Ok(Box::new(Parcel {
+                gpu,
+                ready: Event::after(&self.compute)?,
+                range,
+                staging: self.down.clone(),
+            }));
+        }
+        let post = match &self.post {
+            Some(post) => post,
+            None => self.post.insert(modules::load(gpu, mailbox::POST)?),
+        };
+        Ok(Box::new(Letter::post(&self.compute, post, memory, range)?))
+    }
+}
+
+/// A large result, which its reader fetches once it has been computed.
+struct Parcel {
+    gpu: &'static Gpu,
+    ready: Event,
+    range: Range<usize>,
+    staging: Arc<Mutex<Option<Staging>>>,
+}
+
+impl Download for Parcel {
+    fn is_done(&self) -> Result<bool> {
+        self.ready.is_done()
+    }
+
+    fn read(&self, memory: &dyn Memory, out: &mut [u8]) -> Result<()> {
+        assert!(self.range.end <= memory.bytes() && self.range.len() == out.len());
+        Staging::get(&mut self.staging.lock(), self.gpu)?.receive(address(memory) + self.range.start as u64, out)
+    }
+}
