@@ -1,0 +1,47 @@
+//! The public call that this thread is in. Every op that the call records belongs to its site.
+
+use std::cell::Cell;
+
+use latens_ir::{Result, Site};
+
+#[derive(Clone, Copy)]
+struct Call {
+    site: Site,
+    has_recorded: bool,
+}
+
+thread_local! {
+    static CURRENT: Cell<Option<Call>> = const { Cell::new(None) };
+}
+
+/// Runs `body` as the call at `site`, and attributes its errors to that. Inside another call, it is
+/// just a part of that one.
+#[inline]
+pub fn within<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    struct Leave;
+    impl Drop for Leave {
+        #[inline]
+        fn drop(&mut self) {
+            CURRENT.set(None);
+        }
+    }
+    let leave = CURRENT.get().is_none().then(|| {
+        CURRENT.set(Some(Call { site, has_recorded: false }));
+        Leave
+    });
+    body().map_err(|error| if leave.is_some() { error.at(site) } else { error })
+}
+
+/// The current site.
+#[inline]
+pub(crate) fn site() -> Site {
+    CURRENT.get().map_or(Site::here("record"), |call| call.site)
+}
+
+/// The current site, and whether this is the first op that the call records.
+#[inline]
+pub(crate) fn next_op() -> (Site, bool) {
+    let call = CURRENT.get();
+    CURRENT.set(call.map(|call| Call { has_recorded: true, ..call }));
+    (site(), !call.is_some_and(|call| call.has_recorded))
+}

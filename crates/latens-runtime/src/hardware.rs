@@ -1,0 +1,65 @@
+//! What a device runs on.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use latens_ir::backend::Backend;
+use latens_ir::{Error, Result, err};
+
+/// A processor that devices can run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hardware {
+    /// The host.
+    Cpu,
+    /// The GPU with this number.
+    Cuda(usize),
+}
+
+impl Hardware {
+    /// The number of GPUs that the driver sees, or 0 without one.
+    pub fn cuda_count() -> usize {
+        latens_cuda::device_count().unwrap_or(0)
+    }
+
+    pub(crate) fn open(self) -> Result<Box<dyn Backend>> {
+        Ok(match self {
+            Self::Cpu => Box::new(latens_cpu::Cpu::default()),
+            Self::Cuda(ordinal) => Box::new(latens_cuda::Cuda::open(ordinal)?),
+        })
+    }
+
+    /// How long a caller or the worker watches for the other before it sleeps. Waking costs some
+    /// 50 µs, but on the CPU a thread that watches takes a core from the kernels.
+    pub(crate) fn patience(self) -> Duration {
+        Duration::from_micros(if self == Self::Cpu { 60 } else { 1000 })
+    }
+
+    /// The estimated work, in element-ops, past which a window should close: a millisecond or so on
+    /// a GPU, and some tens on the CPU.
+    pub(crate) fn window_work(self) -> u64 {
+        if self == Self::Cpu { 1 << 28 } else { 1 << 32 }
+    }
+}
+
+impl FromStr for Hardware {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Hardware> {
+        let hardware = match text.trim().to_ascii_lowercase().as_str() {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+        };
+        hardware.ok_or_else(|| err!(InvalidArgument, "{text:?} is no device; use cpu, cuda or cuda:N"))
+    }
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! The runtime. A [`Value`] records ops into its [`Device`]'s open window. Closed windows go to the
+//! device's worker thread, which plans and dispatches them, and answers reads.
+
+#![forbid(unsafe_code)]
+
+mod apply;
+pub mod call;
+mod deferred;
+mod device;
+mod failure;
+mod hardware;
+mod level;
+mod node;
+mod pressure;
+mod readback;
+mod recorder;
+mod stats;
+mod storage;
+mod value;
+mod window;
+mod worker;
+
+pub use apply::{Guard, Input};
+pub use device::{Device, Pause};
+pub use hardware::Hardware;
+pub use level::AsyncLevel;
+pub use readback::{Arrival, HostArray, Readback};
+pub use stats::Stats;
+pub use value::{HostBytes, Value};

@@ -1,0 +1,232 @@
+//! A device's open window, and the rules for where to close it.
+//!
+//! A window that is past a soft limit closes where its first call comes round again, so a loop gives
+//! the same windows over and over, and so the same plans. Hard limits close it anywhere.
+
+use std::panic::Location;
+use std::sync::{Arc, Weak};
+
+use crossbeam_channel::Sender;
+use latens_ir::layout::numel;
+use latens_ir::{DType, Dims, Layout, Primitive, ReduceOp, Site};
+use latens_plan::{Demand, OpKind, Operand};
+
+use crate::call;
+use crate::deferred::Deferred;
+use crate::failure::{Describe, Order};
+use crate::node::{Handle, Hold, Node};
+use crate::pressure::Pressure;
+use crate::readback::Read;
+use crate::window::{Guarded, MemoryPolicy, NodeOperand, Ops, Window, estimate_work};
+use crate::worker::Job;
+
+const SOFT_OPS: usize = 1024;
+const HARD_OPS: usize = 4096;
+/// The host bytes of uploads at which a window closes.
+const HARD_BYTES: usize = 16 << 20;
+
+/// An op to record, with its shape rule applied.
+pub struct NewOp<'a> {
+    pub primitive: Primitive,
+    pub compute: DType,
+    pub shape: Dims,
+    pub operands: &'a [NodeOperand<'a>],
+    /// A check that the result depends on: its shape, its operands and its error.
+    pub guard: Option<(Dims, [NodeOperand<'a>; 2], Describe)>,
+}
+
+/// A costly product with a small result. It outlives a cut, so that a repeat just after the cut
+/// still finds it.
+struct Product {
+    primitive: Primitive,
+    compute: DType,
+    operands: Vec<(Weak<Node>, Option<Layout>)>,
+    result: Weak<Node>,
+    work: u64,
+}
+
+pub struct Recorder {
+    window: Window,
+    jobs: Sender<Job>,
+    /// `None` for the worker's private window, which nothing may hold up.
+    pressure: Option<Arc<Pressure>>,
+    soft_work: u64,
+    first: Option<&'static Location<'static>>,
+    entries: usize,
+    work: u64,
+    bytes: usize,
+    heaviest: Option<Product>,
+    carried: Option<(Product, Handle)>,
+    pub recorded: u64,
+}
+
+impl Recorder {
+    pub fn new(jobs: Sender<Job>, pressure: Option<Arc<Pressure>>, soft_work: u64) -> Recorder {
+        let (window, first, heaviest, carried) = Default::default();
+        Recorder {
+            window,
+            jobs,
+            pressure,
+            soft_work,
+            first,
+            entries: 0,
+            work: 0,
+            bytes: 0,
+            heaviest,
+            carried,
+            recorded: 0,
+        }
+    }
+
+    pub fn policy(&self) -> MemoryPolicy {
+        self.window.policy
+    }
+
+    pub fn set_policy(&mut self, policy: MemoryPolicy) {
+        if policy != self.window.policy {
+            self.close();
+            self.window.policy = policy;
+        }
+    }
+
+    #[inline]
+    pub fn op(&mut self, op: NewOp) -> Handle {
+        let site = self.begin_entry();
+        let is_product = matches!(op.primitive, Primitive::Matmul | Primitive::Reduce { op: ReduceOp::Dot, .. });
+        if is_product && let Some((_, result)) = self.carried.as_ref().filter(|(product, _)| product.is(&op)) {
+            return result.clone();
+        }
+        let first_shape = match op.operands.first() {
+            Some(Operand::Value(node, view)) => view.map_or(&node.shape[..], |view| &view.shape),
+            _ => &[],
+        };
+        let work = estimate_work(op.primitive, &op.shape, first_shape);
+        let ops = &mut self.window.ops;
+        let check = op.guard.map(|(shape, operands, describe)| {
+            (ops.record(OpKind::Check, DType::Bool, &shape, &operands, site), describe)
+        });
+        let value = ops.record(OpKind::Primitive(op.primitive), op.compute, &op.shape, op.operands, site);
+        if let Some((check, describe)) = check {
+            self.window.guards.push(Guarded { check, guarded: value, order: Order::next(), describe });
+        }
+        let mut node = Node::new(op.shape, op.primitive.result_dtype(op.compute));
+        node.origin = Some(value);
+        let handle = Handle::new(node);
+        ops.nodes[value.index()] = Some(Hold::to(&handle));
+        self.work = self.work.saturating_add(work);
+        if is_product && 8 * numel(&handle.shape) <= numel(first_shape) {
+            self.note_product(op.primitive, op.compute, op.operands, &handle, work);
+        }
+        // Only a product, whose result is written anyway, ends a window by work alone. A cut after a
+        // map would force out an intermediate that was going to be fused away.
+        self.end_entry(is_product && self.work >= 2 * self.soft_work);
+        handle
+    }
+
+    pub fn upload(&mut self, node: &Arc<Node>) {
+        self.begin_entry();
+        self.window.uploads.push(Hold::to(node));
+        self.bytes += node.bytes();
+        self.end_entry(self.bytes >= HARD_BYTES);
+    }
+
+    pub fn defer(&mut self, deferred: Deferred) {
+        self.begin_entry();
+        self.window.deferred.push(deferred);
+        self.end_entry(false);
+    }
+
+    /// Closes the window with a request that is no op.
+    pub fn request(&mut self, request: Deferred) {
+        self.window.deferred.push(request);
+        self.send();
+    }
+
+    /// Closes the window with a read.
+    pub fn read(&mut self, read: Read) {
+        read.node.mark_used();
+        if let Some(value) = self.window.ops.made_here(&read.node) {
+            self.window.ops.graph.structure.ops[value.index()].demand = Demand::Written;
+        }
+        self.window.read = Some(read);
+        self.send();
+    }
+
+    /// Hands the window to the worker, if it holds anything.
+    pub fn close(&mut self) {
+        self.carried = None;
+        if self.entries > 0 {
+            self.send();
+        }
+    }
+
+    /// Sends a job that is no window. The worker outlives every recorder, so it arrives.
+    pub fn send_job(&self, job: Job) {
+        _ = self.jobs.send(job);
+    }
+
+    #[inline]
+    fn begin_entry(&mut self) -> Site {
+        let (site, starts_call) = call::next_op();
+        if (self.entries >= SOFT_OPS || self.work >= self.soft_work) && starts_call && self.first == Some(site.location)
+        {
+            self.cut();
+        }
+        self.first.get_or_insert(site.location);
+        self.entries += 1;
+        self.recorded += 1;
+        site
+    }
+
+    #[inline]
+    fn end_entry(&mut self, is_full: bool) {
+        if is_full || self.entries >= HARD_OPS {
+            self.cut();
+        }
+    }
+
+    fn note_product(
+        &mut self,
+        primitive: Primitive,
+        compute: DType,
+        operands: &[NodeOperand],
+        result: &Handle,
+        work: u64,
+    ) {
+        // Running a light product twice costs less than remembering it.
+        if work >= self.soft_work / 256 && self.heaviest.as_ref().is_none_or(|other| work >= other.work) {
+            let operand = |operand: &NodeOperand| match operand {
+                Operand::Value(node, view) => (Arc::downgrade(node), view.cloned()),
+                Operand::Scalar(..) => (Weak::new(), None),
+            };
+            let operands = operands.iter().map(operand).collect();
+            self.heaviest = Some(Product { primitive, compute, operands, result: Arc::downgrade(result), work });
+        }
+    }
+
+    /// Closes the window at a place that the user did not choose.
+    fn cut(&mut self) {
+        let carried = self.heaviest.take().and_then(|product| Some((Handle::to(&product.result.upgrade()?), product)));
+        self.send();
+        self.carried = carried.map(|(result, product)| (product, result));
+    }
+
+    fn send(&mut self) {
+        (self.heaviest, self.carried) = (None, None);
+        let next =
+            Window { policy: self.window.policy, ops: Ops::with_capacity(self.window.ops.len()), ..Window::default() };
+        let mut window = std::mem::replace(&mut self.window, next);
+        window.ops.sample_handles(window.policy.keeps_recipes);
+        // Even an empty window takes memory.
+        window.charge = self.pressure.as_ref().map(|pressure| pressure.charge(self.entries + 8, self.bytes));
+        (self.first, self.entries, self.work, self.bytes) = (None, 0, 0, 0);
+        self.send_job(Job::Window(Box::new(window)));
+    }
+}
+
+impl Product {
+    fn is(&self, op: &NewOp) -> bool {
+        let same = |((node, view), operand): (&(Weak<Node>, Option<Layout>), &NodeOperand)| matches!(operand, Operand::Value(other, layout) if Arc::as_ptr(other) == node.as_ptr() && view.as_ref() == *layout);
+        (self.primitive, self.compute) == (op.primitive, op.compute) && self.operands.iter().zip(op.operands).all(same)
+    }
+}

@@ -1,0 +1,78 @@
+//! A device's counters.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// What a device has done so far. Work that is still queued shows only in `ops_recorded`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Primitives put into windows. Views, and ops that host compute takes, are not among them.
+    pub ops_recorded: u64,
+    /// Fused kernels and library calls started. Transfers are not among them.
+    pub kernels_launched: u64,
+    /// Distinct kernels generated, whether they were then compiled or found in a cache.
+    pub kernels_compiled: u64,
+    /// Windows whose plan was already known.
+    pub plan_cache_hits: u64,
+    /// Plans launched as one CUDA graph. Every plan is launched kernel by kernel, so this is 0.
+    pub graph_replays: u64,
+    /// The bytes of tensors and workspaces now in memory.
+    pub bytes_in_use: u64,
+    /// The most that `bytes_in_use` has been.
+    pub peak_bytes: u64,
+    /// Tensors that the runtime dropped by itself to make room.
+    pub evictions: u64,
+    /// Tensors computed from their recipes.
+    pub recomputes: u64,
+}
+
+/// One number that threads add to and read.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, amount: usize) -> u64 {
+        self.0.fetch_add(amount as u64, Relaxed) + amount as u64
+    }
+
+    pub fn subtract(&self, amount: usize) {
+        self.0.fetch_sub(amount as u64, Relaxed);
+    }
+
+    pub fn raise_to(&self, value: u64) {
+        self.0.fetch_max(value, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// The counters that the worker keeps, on cache lines that recording does not touch.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Counters {
+    pub kernels_launched: Counter,
+    pub kernels_compiled: Counter,
+    pub plan_cache_hits: Counter,
+    pub bytes_in_use: Counter,
+    pub peak_bytes: Counter,
+    pub evictions: Counter,
+    pub recomputes: Counter,
+}
+
+impl Counters {
+    pub fn snapshot(&self, ops_recorded: u64) -> Stats {
+        Stats {
+            ops_recorded,
+            kernels_launched: self.kernels_launched.get(),
+            kernels_compiled: self.kernels_compiled.get(),
+            plan_cache_hits: self.plan_cache_hits.get(),
+            graph_replays: 0,
+            bytes_in_use: self.bytes_in_use.get(),
+            peak_bytes: self.peak_bytes.get(),
+            evictions: self.evictions.get(),
+            recomputes: self.recomputes.get(),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Runs the steps of a plan: finds their inputs, allocates their outputs, and launches them.
+
+use std::sync::Arc;
+
+use latens_ir::backend::{Arguments, Memory, Program, Status};
+use latens_ir::layout::numel;
+use latens_ir::{ErrorKind, Result, err};
+use latens_plan::{ScalarSource, Step};
+use smallvec::SmallVec;
+
+use super::Worker;
+use super::frame::Frame;
+use crate::failure::Taint;
+use crate::node::{Hold, Node, Origin, Upload};
+use crate::storage::Storage;
+
+impl Worker {
+    /// Runs steps until the plan ends or one needs a node that must first be recomputed.
+    pub(super) fn run_steps(&mut self, frame: &mut Frame) -> Result<Option<Arc<Node>>> {
+        let compiled = self.plan(frame);
+        while let Some(step) = compiled.plan.steps.get(frame.next) {
+            if let Some(missing) = self.pin_inputs(frame, step)? {
+                return Ok(Some(missing));
+            }
+            let program = compiled.programs[frame.next].as_ref().map(|program| program.as_ref().map_err(Clone::clone));
+            self.run_step(frame, step, program.transpose()?.map(|program| &**program))?;
+            frame.next += 1;
+        }
+        Ok(None)
+    }
+
+    fn pin_inputs(&mut self, frame: &mut Frame, step: &Step) -> Result<Option<Arc<Node>>> {
+        frame.pinned.resize(step.inputs.len(), None);
+        let node = |frame: &Frame, at: usize| {
+            Arc::clone(frame.ops.nodes[step.inputs[at].index()].as_ref().expect("it is held"))
+        };
+        for (pin, input) in frame.pinned.iter_mut().zip(&step.inputs).filter(|(pin, _)| pin.is_none()) {
+            *pin = frame.ops.nodes[input.index()].as_ref().and_then(|node| self.evictable.touch(node));
+        }
+        while let Some(at) = frame.pinned.iter().position(Option::is_none) {
+            let node = node(frame, at);
+            if node.state.lock().recipe().is_some() {
+                return Ok(Some(node));
+            }
+            frame.pinned[at] = Some(self.upload(&node, Some(frame))?);
+        }
+        Ok(None)
+    }
+
+    fn run_step(&mut self, frame: &mut Frame, step: &Step, program: Option<&dyn Program>) -> Result<()> {
+        let mut outputs = SmallVec::<[Arc<Storage>; 4]>::new();
+        for output in &step.outputs {
+            let taken = output.takeovers.iter().find_map(|&at| {
+                let (node, pin) = (frame.ops.nodes[step.inputs[at].index()].as_ref()?, frame.pinned[at].as_ref()?);
+                (!frame.owes_recipes && is_last_reader(node) && Arc::strong_count(pin) == 2).then(|| pin.clone())
+            });
+            let bytes = frame.ops.graph.structure.bytes(output.value);
+            outputs.push(taken.map_or_else(|| self.allocate(bytes, Some(frame)), Ok)?);
+        }
+        if let Some(program) = program {
+            let workspace = Some(program.workspace()).filter(|&bytes| bytes > 0);
+            let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
+            launch(frame, step, program, &outputs, workspace.as_deref())?;
+            self.shared.counters.kernels_launched.add(1);
+        }
+        frame.pinned.clear();
+        for (output, storage) in step.outputs.iter().zip(outputs) {
+            for &repeat in &output.repeats {
+                // Shared storage could never be evicted, and a repeat with a recipe needs none.
+                let node = frame.node(repeat);
+                if self.policy.limit.is_none() || node.state.lock().recipe().is_none() {
+                    self.evictable.fill(node, storage.clone());
+                }
+            }
+            self.evictable.fill(frame.node(output.value), storage);
+        }
+        if !frame.owes_recipes {
+            step.last_uses.iter().for_each(|value| frame.ops.nodes[value.index()] = None);
+        }
+        Ok(())
+    }
+
+    /// The storage of `node`, which is uploaded or recomputed if need be.
+    pub(super) fn make_resident(&mut self, node: &Arc<Node>) -> Result<Arc<Storage>> {
+        let _hold = Hold::to(node);
+        let is_missing = {
+            let state = node.state.lock();
+            state.storage.is_none() && state.recipe().is_some()
+        };
+        if is_missing {
+            self.recompute(node)?;
+        }
+        self.evictable.touch(node).map_or_else(|| self.upload(node, None), Ok)
+    }
+
+    /// Brings an upload's bytes to the host, or fails its node.
+    pub(super) fn receive_upload(&mut self, node: &Node) {
+        let Some(Upload { from, site, order }) = node.state.lock().history().upload.take() else { return };
+        let bytes = match from {
+            Origin::Host(bytes) => Ok(bytes),
+            Origin::Device(readback) => readback.array().map(|array| Box::new(array.bytes) as _).map_err(Taint::from),
+            Origin::Fault => Err(self.checks.fail(order, site, err!(Device, "this failure was simulated"))),
+        };
+        let mut state = node.state.lock();
+        match bytes {
+            Ok(bytes) => state.history().upload = Some(Upload { from: Origin::Host(bytes), site, order }),
+            Err(failure) => state.taint = failure,
+        }
+    }
+
+    /// Does the node's upload, if it has one waiting. Returns false if that has now failed it.
+    pub(super) fn upload_or_fail(&mut self, node: &Arc<Node>) -> bool {
+        let is_waiting = node.state.lock().history.as_ref().is_some_and(|history| history.upload.is_some());
+        let Some(Err(error)) = is_waiting.then(|| self.upload(node, None)) else { return true };
+        let mut state = node.state.lock();
+        if let Some(Upload { site, order, .. }) = state.history().upload.take() {
+            state.taint = self.checks.fail(order, site, error);
+        }
+        false
+    }
+
+    /// Copies a node's known value or waiting upload to the device.
+    fn upload(&mut self, node: &Arc<Node>, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+        let storage = self.allocate(node.bytes(), frame)?;
+        if let Some(lanes) = &node.known {
+            let elements = lanes[..numel(&node.shape)].iter();
+            let bytes: Vec<u8> =
+                elements.flat_map(|bits| bits.to_le_bytes().into_iter().take(node.dtype.size())).collect();
+            self.backend.upload(&*storage.memory, &bytes)?;
+        } else {
+            let upload = node.state.lock().history().upload.take();
+            let Some(Upload { from: Origin::Host(bytes), .. }) = &upload else {
+                return Err(err!(Internal, "a tensor of shape {:?} has neither data nor a recipe", node.shape));
+            };
+            self.backend
+                .upload(&*storage.memory, (**bytes).as_ref())
+                .inspect_err(|_| node.state.lock().history().upload = upload)?;
+        }
+        self.evictable.fill(node, storage.clone());
+        Ok(storage)
+    }
+
+    /// Counted memory within the limit. It evicts, if that is allowed, until the bytes fit.
+    fn allocate(&mut self, bytes: usize, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+        let budget = self.budget();
+        loop {
+            if self.bytes_in_use().saturating_add(bytes) <= budget {
+                match self.backend.allocate(bytes, budget) {
+                    Ok(memory) => return Ok(Storage::new(memory, &self.shared)),
+                    Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                    Err(_) => {}
+                }
+            }
+            if bytes > budget || !(self.forget_orphans() || self.evict_one(frame)) {
+                let (in_use, hardware) = (self.bytes_in_use(), self.shared.hardware);
+                let whose = if budget < self.capacity { "the memory limit" } else { "the size of the device" };
+                let hint = if self.policy.keeps_recipes {
+                    ""
+                } else {
+                    "; with set_drop_enabled(true), tensors can be evicted"
+                };
+                return Err(err!(
+                    OutOfMemory,
+                    "{hardware} is out of memory: {bytes} bytes asked for, {in_use} in use, {budget} allowed by {whose}{hint}"
+                ));
+            }
+        }
+    }
+}
+
+/// Whether nothing will read the node's present storage once its one hold is let go.
+fn is_last_reader(node: &Arc<Node>) -> bool {
+    let uses = node.uses();
+    let is_spare = || !uses.is_in_recipe() || Arc::strong_count(node) == 1 || node.state.lock().recipe().is_some();
+    !uses.has_handles() && uses.holds() == 1 && is_spare()
+}
+
+fn launch(
+    frame: &Frame,
+    step: &Step,
+    program: &dyn Program,
+    outputs: &[Arc<Storage>],
+    workspace: Option<&Storage>,
+) -> Result<()> {
+    let graph = &frame.ops.graph;
+    let scalar = |source: &ScalarSource| match *source {
+        ScalarSource::Operand(scalar) => graph.scalar(scalar),
+        ScalarSource::Constant(bits) => bits,
+    };
+    let status = |value| frame.checks.iter().find(|(check, ..)| check == value).map(|(_, status, _)| &**status);
+    let buffers: SmallVec<[&dyn Memory; 16]> =
+        frame.pinned.iter().flatten().chain(outputs).map(|storage| &*storage.memory).collect();
+    let offsets: SmallVec<[usize; 16]> =
+        step.offsets.iter().map(|view| view.map_or(0, |view| graph.offset(view))).collect();
+    let scalars: SmallVec<[u64; 16]> = step.scalars.iter().map(scalar).collect();
+    let statuses: SmallVec<[&dyn Status; 2]> = step.checks.iter().filter_map(status).collect();
+    let workspace = workspace.map(|storage| &*storage.memory);
+    program.launch(&Arguments {
+        buffers: &buffers,
+        offsets: &offsets,
+        scalars: &scalars,
+        statuses: &statuses,
+        workspace,
+    })
+}

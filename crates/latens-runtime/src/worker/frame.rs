@@ -1,0 +1,219 @@
+//! A plan that is being run, and how to go on after one of its steps has failed.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use latens_ir::backend::Status;
+use latens_ir::{Error, ErrorKind, Result};
+use latens_plan::{Demand, Fusion, OpKind, Options, Step, ValueId};
+
+use super::Worker;
+use super::plans::Compiled;
+use crate::failure::{Check, Order};
+use crate::node::{Hold, Node};
+use crate::storage::Storage;
+use crate::window::{Guarded, Ops};
+
+/// A plan that writes no more than this can keep all of it to its end.
+const SMALL_PLAN_BYTES: usize = 4 << 20;
+/// Under a limit, a kernel should write at most this fraction of it.
+const KERNEL_SHARE: usize = 8;
+
+/// Why a frame runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// For the user's ops. A step that fails fails its results.
+    Recorded,
+    /// To bring nodes back. A step that fails leaves them as they were.
+    Recompute,
+}
+
+pub struct Frame {
+    pub ops: Ops,
+    pub purpose: Purpose,
+    /// `None` until the frame's turn comes.
+    pub compiled: Option<Rc<Compiled>>,
+    /// The step to run next.
+    pub next: usize,
+    pub fusion: Fusion,
+    /// The storage of the next step's inputs so far, which eviction must leave alone.
+    pub pinned: Vec<Option<Arc<Storage>>>,
+    pub checks: Vec<(ValueId, Arc<dyn Status>, Arc<Check>)>,
+    /// Whether recipes are still to be attached. Until then no node is let go.
+    pub owes_recipes: bool,
+}
+
+impl Frame {
+    pub fn new(ops: Ops, purpose: Purpose) -> Frame {
+        let (compiled, next, fusion, pinned, checks, owes_recipes) = Default::default();
+        Frame { ops, purpose, compiled, next, fusion, pinned, checks, owes_recipes }
+    }
+
+    pub fn remaining_steps(&self) -> &[Step] {
+        self.compiled.as_ref().map_or(&[], |compiled| &compiled.plan.steps[self.next..])
+    }
+
+    /// The node of `value`, made now if nobody had one.
+    pub fn node(&mut self, value: ValueId) -> &Hold {
+        let structure = &self.ops.graph.structure;
+        let new = || Hold::new(Node::new(structure.shape(value).into(), structure.op(value).dtype()));
+        self.ops.nodes[value.index()].get_or_insert_with(new)
+    }
+
+    /// Turns what the finished steps have made into inputs, so that the rest can be planned anew.
+    fn forget_plan(&mut self) {
+        let Some(compiled) = self.compiled.take() else { return };
+        let graph = &mut self.ops.graph;
+        for step in &compiled.plan.steps[..std::mem::take(&mut self.next)] {
+            for output in &step.outputs {
+                graph.replace(output.value, OpKind::Input);
+                output.repeats.iter().for_each(|&repeat| graph.skip(repeat));
+            }
+            step.checks.iter().for_each(|&check| graph.skip(check));
+        }
+        for (op, node) in graph.structure.ops.iter_mut().zip(&self.ops.nodes) {
+            // A recipe may need it, even if the op that was to read it now never runs.
+            if node.as_ref().is_some_and(|node| node.uses().is_in_recipe() && node.state.lock().recipe().is_none()) {
+                op.demand = Demand::Written;
+            }
+        }
+        compiled.plan.unwritten.iter().for_each(|value| graph.structure.ops[value.index()].demand = Demand::Unseen);
+    }
+}
+
+impl Worker {
+    /// Runs a window's ops. The frame must then be [retired](Self::retire).
+    pub(super) fn run_ops(&mut self, ops: Ops, guards: Vec<Guarded>) -> Frame {
+        let mut frame = Frame::new(ops, Purpose::Recorded);
+        self.spread_taints(&mut frame, guards);
+        self.splice_recipes(&mut frame);
+        while let Err(error) = self.run_frame(&mut frame) {
+            if !self.fuse_less(&mut frame, &error) {
+                self.fail_step(&mut frame, error);
+            }
+        }
+        if !frame.checks.is_empty() {
+            let fence = self.backend.fence();
+            frame.checks.drain(..).for_each(|(_, _, check)| check.launched(fence.clone()));
+        }
+        frame
+    }
+
+    pub(super) fn retire(&mut self, mut frame: Frame) {
+        self.pay_recipes(&mut frame);
+    }
+
+    /// The frame's plan, which is looked up on first use.
+    pub(super) fn plan(&mut self, frame: &mut Frame) -> Rc<Compiled> {
+        if let Some(compiled) = &frame.compiled {
+            return compiled.clone();
+        }
+        let evicts = self.policy.keeps_recipes && self.policy.limit.is_some();
+        let graph = &mut frame.ops.graph;
+        graph.structure.options =
+            Options { fusion: frame.fusion, kernel_bytes: evicts.then(|| self.budget() / KERNEL_SHARE) };
+        graph.merge_repeats();
+        let compiled = self.plans.get(&graph.structure, &mut *self.backend, &self.shared.counters);
+        frame.compiled = Some(compiled.clone());
+        if frame.purpose == Purpose::Recorded && self.policy.keeps_recipes {
+            // A small plan's launches are what a reader waits for, so its recipes come after them.
+            frame.owes_recipes = true;
+            if evicts || compiled.written_bytes > SMALL_PLAN_BYTES {
+                self.pay_recipes(frame);
+            }
+        } else if !compiled.plan.unwritten.is_empty() {
+            self.attach_unwritten_recipes(frame, &compiled.plan);
+        }
+        compiled
+    }
+
+    /// After the next step has failed, arranges to try it in smaller pieces, if it has any.
+    pub(super) fn fuse_less(&mut self, frame: &mut Frame, error: &Error) -> bool {
+        frame.pinned.clear();
+        self.pay_recipes(frame);
+        let Some(step) = frame.remaining_steps().first() else { return false };
+        let has_many_results = step.outputs.len() + step.checks.len() > 1;
+        let needs_many_at_once = error.kind() == ErrorKind::OutOfMemory && step.inputs.len() > 1;
+        frame.fusion = match frame.fusion {
+            Fusion::Full if has_many_results => Fusion::OneResult,
+            Fusion::Full | Fusion::OneResult if needs_many_at_once && self.could_fit(frame, step) => Fusion::OneOp,
+            // Pieces that were right for an earlier step may be what is wrong for this one.
+            Fusion::OneOp if frame.next > 0 => Fusion::Full,
+            _ => return false,
+        };
+        frame.forget_plan();
+        true
+    }
+
+    fn could_fit(&self, frame: &Frame, step: &Step) -> bool {
+        step.outputs.iter().all(|output| frame.ops.graph.structure.bytes(output.value) <= self.budget())
+    }
+
+    /// Fails the results of the next step, and takes out what depends on them.
+    fn fail_step(&mut self, frame: &mut Frame, error: Error) {
+        let compiled = self.plan(frame);
+        let step = &compiled.plan.steps[frame.next];
+        frame.forget_plan();
+        frame.fusion = Fusion::Full;
+        // An upload that does not fit is the op at fault, and not the step that first needs it.
+        let mut inputs = step.inputs.iter().flat_map(|input| &frame.ops.nodes[input.index()]);
+        if inputs.all(|node| self.upload_or_fail(node)) {
+            for output in &step.outputs {
+                let failure = self.checks.fail(Order::next(), frame.ops.sites[output.value.index()], error.clone());
+                let mut state = frame.node(output.value).state.lock();
+                state.taint = state.taint.join(&failure);
+                let recipe = state.take_recipe();
+                drop((state, recipe));
+                frame.ops.graph.replace(output.value, OpKind::Input);
+            }
+            for (value, _, check) in frame.checks.iter().filter(|_| step.outputs.is_empty()) {
+                if step.checks.contains(value) {
+                    check.launched(Err(error.clone()));
+                    frame.ops.graph.skip(*value);
+                }
+            }
+        }
+        self.spread_taints(frame, Vec::new());
+    }
+
+    /// Runs a frame to its end, and before each step whatever brings that step's inputs back. That
+    /// can nest deeply, so the frames are on a stack of their own.
+    pub(super) fn run_frame(&mut self, frame: &mut Frame) -> Result<()> {
+        if let Some(mut missing) = self.run_steps(frame)? {
+            let base = self.frames.len();
+            loop {
+                self.frames.push(std::mem::replace(frame, Frame::new(Ops::default(), Purpose::Recompute)));
+                let outcome = self.recompute(&missing);
+                *frame = self.frames.swap_remove(base);
+                drop(missing);
+                match outcome.and_then(|()| self.run_steps(frame))? {
+                    Some(node) => missing = node,
+                    None => break,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the recipes that bring `target` back. The caller must have a hold on it.
+    pub(super) fn recompute(&mut self, target: &Arc<Node>) -> Result<()> {
+        let base = self.frames.len();
+        self.push_recompute_frames(target);
+        while self.frames.len() > base {
+            let mut frame = self.frames.pop().expect("the stack is above its base");
+            match self.run_steps(&mut frame) {
+                Ok(None) => {}
+                Ok(Some(missing)) => {
+                    self.frames.push(frame);
+                    self.push_recompute_frames(&missing);
+                }
+                Err(error) if self.fuse_less(&mut frame, &error) => self.frames.push(frame),
+                Err(error) => {
+                    self.frames.truncate(base);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! The thread behind a device. It takes windows in order, and never waits for the device on a
+//! reader's behalf.
+
+mod checks;
+mod evict;
+mod execute;
+mod frame;
+mod orphans;
+mod parked;
+mod plans;
+mod recipes;
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
+use latens_ir::backend::{Backend, poll_until};
+use latens_ir::{Result, err};
+
+use crate::device::{Device, Shared};
+use crate::failure::{Check, Order, Taint};
+use crate::node::Hold;
+use crate::readback::{Delivery, Read, Reply};
+use crate::window::{MemoryPolicy, Window};
+
+/// NVRTC runs on the worker, and recurses deeply on long kernels.
+const STACK: usize = 16 << 20;
+
+/// What a recorder sends.
+pub enum Job {
+    Window(Box<Window>),
+    /// Wait until the channel closes.
+    Pause(Receiver<()>),
+}
+
+struct Worker {
+    shared: Arc<Shared>,
+    backend: Box<dyn Backend>,
+    capacity: usize,
+    jobs: Receiver<Job>,
+    /// Jobs that were taken early, to see what they will need.
+    backlog: VecDeque<Job>,
+    /// The current window's.
+    policy: MemoryPolicy,
+    plans: plans::Plans,
+    /// The frames that wait for the current one to recompute something.
+    frames: Vec<frame::Frame>,
+    evictable: evict::Evictable,
+    checks: checks::Watched,
+    parked: VecDeque<parked::Parked>,
+    /// The front that deferred ops expand into, and the windows that it closes.
+    private: (Device, Receiver<Job>),
+}
+
+/// Starts a worker, and returns once its back end has opened.
+pub fn spawn(shared: Arc<Shared>) -> Result<Sender<Job>> {
+    let ((sender, jobs), (opened, outcome)) = (unbounded(), bounded(1));
+    let thread = std::thread::Builder::new().name(format!("latens-{}", shared.hardware)).stack_size(STACK);
+    let hardware = shared.hardware;
+    thread.spawn(move || match hardware.open() {
+        Ok(backend) => {
+            _ = opened.send(Ok(()));
+            serve(Worker::new(shared, backend, jobs));
+        }
+        Err(error) => _ = opened.send(Err(error)),
+    })?;
+    outcome.recv().unwrap_or_else(|_| Err(err!(Internal, "opening {hardware} panicked"))).map(|()| sender)
+}
+
+/// After a panic every request is dropped, which wakes its waiter with the reason.
+fn serve(mut worker: Worker) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| worker.run())) {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let error = err!(Internal, "the worker of {} has panicked: {}", worker.shared.hardware, text.unwrap_or("?"));
+        worker.checks.abandon(worker.shared.broken.get_or_init(|| error));
+        let jobs = worker.jobs.clone();
+        drop(worker);
+        jobs.into_iter().for_each(drop);
+    }
+}
+
+/// The next message, or `None` if there will be none. It watches for `patience` before it sleeps.
+pub fn receive<T>(channel: &Receiver<T>, patience: Duration) -> Option<T> {
+    let mut start = None;
+    loop {
+        match channel.try_recv() {
+            Err(TryRecvError::Empty) => match start.get_or_insert_with(Instant::now).elapsed() {
+                waited if waited > patience => return channel.recv().ok(),
+                waited if waited > patience / 8 => std::thread::yield_now(),
+                _ => std::hint::spin_loop(),
+            },
+            other => return other.ok(),
+        }
+    }
+}
+
+impl Worker {
+    fn new(shared: Arc<Shared>, backend: Box<dyn Backend>, jobs: Receiver<Job>) -> Worker {
+        let (sender, private_jobs) = unbounded();
+        let private = (Device::with_front(&shared, sender, None), private_jobs);
+        let (backlog, policy, plans, frames, evictable, checks, parked) = Default::default();
+        let capacity = backend.capacity();
+        Worker { shared, backend, capacity, jobs, backlog, policy, plans, frames, evictable, checks, parked, private }
+    }
+
+    fn run(&mut self) {
+        loop {
+            let job = match self.backlog.pop_front() {
+                Some(job) => Some(job),
+                None if self.parked.is_empty() => match receive(&self.jobs, self.shared.hardware.patience()) {
+                    Some(job) => Some(job),
+                    None => return self.checks.finish(),
+                },
+                None => {
+                    _ = poll_until(|| Ok(!self.jobs.is_empty() || self.has_ready_op()));
+                    self.jobs.try_recv().ok()
+                }
+            };
+            match job {
+                Some(Job::Window(window)) => self.run_window(*window),
+                Some(Job::Pause(release)) => _ = release.recv(),
+                None => {}
+            }
+            self.run_ready_ops();
+        }
+    }
+
+    fn run_window(&mut self, window: Window) {
+        let Window { policy, ops, guards, uploads, read, deferred, charge } = window;
+        self.policy = policy;
+        self.shrink_to_limit();
+        // From here the frame's holds are the only ones, so a step can take an upload's memory over.
+        let uploads: Vec<_> =
+            uploads.into_iter().inspect(|node| self.receive_upload(node)).map(|node| Arc::downgrade(&node)).collect();
+        let finished = (ops.len() > 0).then(|| self.run_ops(ops, guards));
+        // The transfer starts before the bookkeeping, and the reader hears after it, so that what
+        // it then asks about memory is settled.
+        let early = read.as_ref().filter(|read| read.node.is_resident()).map(|read| self.start_read(read));
+        if let Some(frame) = finished {
+            self.retire(frame);
+        }
+        for node in uploads.iter().filter_map(|node| node.upgrade()) {
+            self.upload_or_fail(&Hold::to(&node));
+        }
+        if let Some(read) = read {
+            let reply = early.unwrap_or_else(|| self.start_read(&read));
+            drop(read.node);
+            _ = read.reply.send(reply);
+        }
+        self.free_orphans();
+        self.checks.poll();
+        let charge = Rc::new(charge);
+        self.parked.extend(deferred.into_iter().map(|op| parked::Parked { op, policy, _charge: charge.clone() }));
+    }
+
+    fn start_read(&mut self, read: &Read) -> Reply {
+        let (mut taint, shape) = (read.node.state.lock().taint.clone(), read.shape.clone());
+        let mut deliver = || -> Result<Delivery> {
+            let storage = self.make_resident(&read.node)?;
+            Ok(match read.range.clone() {
+                Some(range) => {
+                    let download = self.backend.download(&*storage.memory, range)?;
+                    Delivery::Device(storage, download)
+                }
+                None => Delivery::Fence(self.backend.fence()?),
+            })
+        };
+        // A failure here is the read's: the tensor may yet be readable, say under a higher limit.
+        let delivery = taint.failure().is_none().then(&mut deliver).transpose().unwrap_or_else(|error| {
+            taint = taint.join(&Taint::from(Check::failed(Order::next(), read.site, error)));
+            None
+        });
+        Reply { shape, taint, delivery: delivery.unwrap_or_default() }
+    }
+
+    /// The most bytes that may be in use.
+    fn budget(&self) -> usize {
+        self.policy.limit.map_or(self.capacity, |limit| self.capacity.min(limit.try_into().unwrap_or(usize::MAX)))
+    }
+
+    fn bytes_in_use(&self) -> usize {
+        self.shared.counters.bytes_in_use.get() as usize
+    }
+}

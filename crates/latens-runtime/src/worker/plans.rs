@@ -1,0 +1,71 @@
+//! The cache of plans, each with its compiled programs.
+
+use std::rc::Rc;
+
+use foldhash::{HashMap, HashSet};
+use latens_ir::Result;
+use latens_ir::backend::{Backend, Program};
+use latens_plan::{Plan, Structure, plan};
+
+use crate::stats::Counters;
+
+/// The ops in the plans of one generation. Two are kept, so a plan that is in use stays.
+const GENERATION_OPS: usize = 1 << 17;
+/// What a plan counts for beside its ops.
+const PLAN_OVERHEAD: usize = 32;
+/// How many kernels are remembered, so that each is counted once.
+const COUNTED_KERNELS: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Compiled {
+    pub plan: Plan,
+    /// One for each step that has a task.
+    pub programs: Vec<Option<Result<Box<dyn Program>>>>,
+    /// The bytes that the steps write.
+    pub written_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Plans {
+    young: HashMap<Structure, Rc<Compiled>>,
+    old: HashMap<Structure, Rc<Compiled>>,
+    young_ops: usize,
+    kernels: HashSet<u64>,
+}
+
+impl Plans {
+    pub fn get(&mut self, structure: &Structure, backend: &mut dyn Backend, counters: &Counters) -> Rc<Compiled> {
+        if let Some(compiled) = self.young.get(structure) {
+            counters.plan_cache_hits.add(1);
+            return compiled.clone();
+        }
+        let cached = self.old.remove(structure).inspect(|_| _ = counters.plan_cache_hits.add(1));
+        let compiled = cached.unwrap_or_else(|| Rc::new(self.compile(structure, backend, counters)));
+        // The cause of a failed compile may pass.
+        if compiled.programs.iter().flatten().all(Result::is_ok) {
+            if self.young_ops > GENERATION_OPS {
+                (self.old, self.young_ops) = (std::mem::take(&mut self.young), 0);
+            }
+            self.young_ops += structure.ops.len() + PLAN_OVERHEAD;
+            self.young.insert(structure.clone(), compiled.clone());
+        }
+        compiled
+    }
+
+    fn compile(&mut self, structure: &Structure, backend: &mut dyn Backend, counters: &Counters) -> Compiled {
+        let plan = plan(structure);
+        let tasks: Vec<_> = plan.steps.iter().filter_map(|step| step.task.as_ref()).collect();
+        let programs = backend.compile(&tasks);
+        if self.kernels.len() > COUNTED_KERNELS {
+            self.kernels.clear();
+        }
+        let hashes = programs.iter().flatten().filter_map(|program| program.code_hash());
+        counters.kernels_compiled.add(hashes.filter(|&hash| self.kernels.insert(hash)).count());
+        let mut programs = programs.into_iter();
+        Compiled {
+            programs: plan.steps.iter().map(|step| step.task.as_ref().and_then(|_| programs.next())).collect(),
+            written_bytes: plan.steps.iter().flat_map(|step| &step.outputs).map(|out| structure.bytes(out.value)).sum(),
+            plan,
+        }
+    }
+}
