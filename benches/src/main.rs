@@ -1,0 +1,54 @@
+//! Times the workloads on the device that `LATENS_DEVICE` names. `docs/performance.md` has the method.
+
+mod arrays;
+mod case;
+mod loops;
+
+use clap::Parser;
+use latens::{Device, Error, ErrorKind, Result};
+
+use crate::case::Case;
+
+type Prepare = fn(&Device) -> Result<Case>;
+
+const WORKLOADS: &[(&str, Prepare)] = &[
+    ("cg", loops::cg),
+    ("cg_drop_enabled", loops::cg_drop_enabled),
+    ("small_ops", loops::small_ops),
+    ("round_trip", loops::round_trip),
+    ("gelu_chain", arrays::gelu_chain),
+    ("matmul_f32", |device| arrays::matmul(latens::DType::F32, device)),
+    ("matmul_f64", |device| arrays::matmul(latens::DType::F64, device)),
+    ("matmul_bf16", |device| arrays::matmul(latens::DType::BF16, device)),
+    ("recompute_free", |device| loops::recompute(None, device)),
+    ("recompute_30", |device| loops::recompute(Some(0.3), device)),
+];
+
+/// Times workloads on the device that LATENS_DEVICE names, and checks each result.
+#[derive(Parser)]
+struct Options {
+    /// The workloads to run [default: all]
+    workloads: Vec<String>,
+    /// Time only the first call, which compiles the kernels or finds them in the cache
+    #[arg(long)]
+    first_call: bool,
+}
+
+fn main() -> Result<()> {
+    let Options { workloads, first_call } = Options::parse();
+    let names: Vec<_> = WORKLOADS.iter().map(|workload| workload.0).collect();
+    if let Some(unknown) = workloads.iter().find(|name| !names.contains(&name.as_str())) {
+        return Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!("no workload is called {unknown:?}; there are {names:?}"),
+        ));
+    }
+    let shared = Device::auto()?;
+    for (name, prepare) in
+        WORKLOADS.iter().filter(|(name, _)| workloads.is_empty() || workloads.iter().any(|n| n == name))
+    {
+        let device = shared.isolated()?;
+        println!("{:8} {name:16} {}", "latens", prepare(&device)?.measure(&device, first_call)?);
+    }
+    Ok(())
+}

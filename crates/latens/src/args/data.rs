@@ -1,0 +1,142 @@
+//! Host data that a tensor can be made from.
+
+use half::{bf16, f16};
+use latens_ir::layout::check_shape;
+use latens_ir::{Dims, Result, err};
+use latens_runtime::HostBytes;
+use ndarray::{ArrayBase, ArrayRef, Data, Dimension};
+
+use super::Element;
+
+/// A scalar, nested arrays, a slice or `Vec` of either, or an `ndarray` array or view of any layout.
+pub trait TensorData: sealed::Data {}
+
+impl<T: sealed::Data> TensorData for T {}
+
+mod sealed {
+    use super::{Dims, Element, Result};
+
+    pub trait Data {
+        type Element: Element;
+        /// The shape, and the elements in row-major order.
+        fn into_elements(self) -> Result<(Dims, Vec<Self::Element>)>;
+    }
+
+    /// An element, or an array of these.
+    pub trait Nested: Copy {
+        type Element: Element;
+        fn shape() -> Dims;
+        fn flatten(items: Vec<Self>) -> Vec<Self::Element>;
+    }
+}
+
+use sealed::Nested;
+
+macro_rules! leaves {
+    ($($T:ty),*) => {$(
+        impl Nested for $T {
+            type Element = $T;
+
+            fn shape() -> Dims {
+                Dims::new()
+            }
+
+            fn flatten(items: Vec<$T>) -> Vec<$T> {
+                items
+            }
+        }
+
+        impl sealed::Data for $T {
+            type Element = $T;
+
+            fn into_elements(self) -> Result<(Dims, Vec<$T>)> {
+                Ok((Dims::new(), vec![self]))
+            }
+        }
+    )*};
+}
+
+leaves!(bool, u8, i32, u32, i64, f16, bf16, f32, f64);
+
+impl<A: Nested, const N: usize> Nested for [A; N] {
+    type Element = A::Element;
+
+    fn shape() -> Dims {
+        [N].into_iter().chain(A::shape()).collect()
+    }
+
+    fn flatten(items: Vec<[A; N]>) -> Vec<A::Element> {
+        A::flatten(items.into_flattened())
+    }
+}
+
+impl<A: Nested> sealed::Data for Vec<A> {
+    type Element = A::Element;
+
+    fn into_elements(self) -> Result<(Dims, Vec<A::Element>)> {
+        let shape: Dims = [self.len()].into_iter().chain(A::shape()).collect();
+        check_shape(&shape)?;
+        Ok((shape, A::flatten(self)))
+    }
+}
+
+macro_rules! sequences {
+    ($([$($generics:tt)*] $T:ty;)*) => {$(
+        impl<A: Nested, $($generics)*> sealed::Data for $T {
+            type Element = A::Element;
+
+            fn into_elements(self) -> Result<(Dims, Vec<A::Element>)> {
+                self.to_vec().into_elements()
+            }
+        }
+    )*};
+}
+
+sequences! {
+    [const N: usize] [A; N];
+    [const N: usize] &[A; N];
+    [] &[A];
+    [] &Vec<A>;
+}
+
+impl<T: Element, D: Dimension> sealed::Data for &ArrayRef<T, D> {
+    type Element = T;
+
+    fn into_elements(self) -> Result<(Dims, Vec<T>)> {
+        // A broadcast view can be far larger than its memory.
+        let (mut elements, len) = (Vec::new(), self.len());
+        elements.try_reserve_exact(len).map_err(|_| err!(OutOfMemory, "the host has no room for {len} elements"))?;
+        match self.as_slice() {
+            Some(slice) => elements.extend_from_slice(slice),
+            None => self.iter().for_each(|&element| elements.push(element)),
+        }
+        Ok((self.shape().into(), elements))
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> sealed::Data for &ArrayBase<S, D> {
+    type Element = T;
+
+    fn into_elements(self) -> Result<(Dims, Vec<T>)> {
+        <&ArrayRef<T, D>>::into_elements(self)
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> sealed::Data for ArrayBase<S, D> {
+    type Element = T;
+
+    fn into_elements(self) -> Result<(Dims, Vec<T>)> {
+        (&self).into_elements()
+    }
+}
+
+/// The bytes of `elements`, without a copy.
+pub fn into_bytes<T: Element>(elements: Vec<T>) -> HostBytes {
+    struct Bytes<T>(Vec<T>);
+    impl<T: Element> AsRef<[u8]> for Bytes<T> {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
+        }
+    }
+    Box::new(Bytes(elements))
+}

@@ -1,0 +1,15 @@
+//! The conversions behind flexible arguments. Each trait is sealed.
+
+mod axes;
+mod data;
+mod element;
+mod shape;
+
+pub(crate) use axes::AxisList;
+pub use axes::{Axes, Axis, Keep};
+pub use data::TensorData;
+pub(crate) use data::into_bytes;
+pub(crate) use element::Argument;
+pub use element::{Element, Operand, Scalar};
+pub use shape::NewShape;
+pub(crate) use shape::{ShapeSource, resolve_shape};

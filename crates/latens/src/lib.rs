@@ -1,0 +1,35 @@
+//! A lazy tensor runtime. You write plain array code; `latens` records it, and a worker thread fuses
+//! it and runs it on a CUDA GPU, or on the CPU where there is none.
+//!
+//! ```
+//! use latens::{Device, Tensor};
+//!
+//! let device = Device::auto()?;
+//! let x = Tensor::new([[1.0, 2.0], [3.0, 4.0]], &device)?;
+//! let y = (2.0 * x.matmul(&x)? - 1.0).sum(0)?; // recorded, not yet run
+//! assert_eq!(y.to_vec::<f64>()?, [42.0, 62.0]); // runs, and waits
+//! # latens::Result::<()>::Ok(())
+//! ```
+//!
+//! Methods return [`Result`]. Operators return a [`Tensor`]; if one fails, the next method called
+//! on its result returns the error, with the operator's line. See [`AsyncLevel`] for when other
+//! failures are reported.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod device;
+mod display;
+mod ops;
+mod read;
+mod tensor;
+pub mod testing;
+
+pub use half::{bf16, f16};
+pub use latens_ir::{AsyncError, DType, Error, ErrorKind, Result};
+pub use latens_runtime::{AsyncLevel, Stats};
+pub use ndarray;
+
+pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, TensorData};
+pub use device::Device;
+pub use tensor::Tensor;

@@ -1,0 +1,87 @@
+//! Element-wise methods that are one scalar op each. Operands broadcast.
+
+use latens_ir::{MapOp, Primitive};
+
+use super::map::map;
+use crate::args::Argument;
+use crate::tensor::{Apply, op};
+use crate::{DType, Operand, Result, Tensor};
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $name:ident = $op:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Result<Tensor> {
+            map(stringify!($name), MapOp::$op, [Argument::Tensor(self)])
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $name:ident = $op:ident($first:literal, $second:literal);)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, other: impl Operand) -> Result<Tensor> {
+            let arguments = [Argument::Tensor(self), other.argument()];
+            map(stringify!($name), MapOp::$op, [arguments[$first], arguments[$second]])
+        }
+    )*};
+}
+
+/// Element-wise functions. Those that need floats turn other dtypes into `F32`.
+impl Tensor {
+    unary! {
+        /// The square root, correctly rounded.
+        sqrt = Sqrt;
+        /// e to the power of each element.
+        exp = Exp;
+        /// The natural logarithm.
+        log = Log;
+        /// The hyperbolic tangent.
+        tanh = Tanh;
+    }
+
+    binary! {
+        /// The larger of each pair, or NaN if either is.
+        maximum = Maximum(0, 1);
+        /// The smaller of each pair, or NaN if either is.
+        minimum = Minimum(0, 1);
+        /// The quotient, rounded down. An integer divided by zero gives 0, as does its `%`.
+        floor_div = FloorDiv(0, 1);
+        /// `self == other`, as `Bool`.
+        eq = Eq(0, 1);
+        /// `self != other`, as `Bool`.
+        ne = Ne(0, 1);
+        /// `self < other`, as `Bool`.
+        lt = Lt(0, 1);
+        /// `self <= other`, as `Bool`.
+        le = Le(0, 1);
+        /// `self > other`, as `Bool`.
+        gt = Lt(1, 0);
+        /// `self >= other`, as `Bool`.
+        ge = Le(1, 0);
+    }
+
+    /// `if_true` where this `Bool` tensor is true, and `if_false` elsewhere.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// let x = Tensor::new([-1.0, 2.0], &Device::auto()?)?;
+    /// assert_eq!(x.gt(0)?.select(&x, 0.1 * &x)?.to_vec::<f64>()?, [-0.1, 2.0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn select(&self, if_true: impl Operand, if_false: impl Operand) -> Result<Tensor> {
+        map("select", MapOp::Select, [Argument::Tensor(self), if_true.argument(), if_false.argument()])
+    }
+
+    /// The elements as another dtype, converted as Rust's `as` does: floats round to nearest,
+    /// integers wrap, and a float goes to an integer by truncating and saturating, with NaN as 0.
+    /// Anything but zero is `true`.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Result<Tensor> {
+        op("cast", [self], Ok(dtype), move |[x]| {
+            if x.dtype() == dtype { Ok(x.clone()) } else { Apply::new(Primitive::Map(MapOp::Copy), dtype).on(&[x]) }
+        })
+    }
+}

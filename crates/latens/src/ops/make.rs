@@ -1,0 +1,132 @@
+//! Tensors from host data, and from rules.
+
+use std::ops::Range;
+
+use latens_ir::layout::{MAX_ELEMENTS, check_shape};
+use latens_ir::{MapOp, Number, Primitive, ensure};
+use latens_runtime::{Input, Value};
+
+use super::map::encode;
+use crate::args::into_bytes;
+use crate::tensor::{Apply, call, op};
+use crate::{DType, Device, Element, Result, Scalar, Tensor, TensorData};
+
+/// Making tensors.
+impl Tensor {
+    /// A tensor with the shape and dtype of `data`. Unsuffixed literals give `F64` or `I32`.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// let x = Tensor::new([[1, 2, 3], [4, 5, 6]], &Device::auto()?)?;
+    /// assert_eq!((x.shape()?, x.dtype()), (&[2, 3][..], DType::I32));
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn new(data: impl TensorData, device: &Device) -> Result<Tensor> {
+        call("new", || data.into_elements().and_then(|(shape, elements)| Tensor::from_vec(elements, shape, device)))
+    }
+
+    /// A tensor of `shape` with these elements, in row-major order.
+    #[track_caller]
+    pub fn from_vec<T: Element>(elements: Vec<T>, shape: impl AsRef<[usize]>, device: &Device) -> Result<Tensor> {
+        call("from_vec", || Value::upload(&device.0, T::DTYPE, shape.as_ref(), into_bytes(elements)).map(Tensor))
+    }
+
+    /// A tensor of zeros.
+    #[track_caller]
+    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("zeros", || Tensor::full(shape, 0, dtype, device))
+    }
+
+    /// A tensor of ones.
+    #[track_caller]
+    pub fn ones(shape: impl AsRef<[usize]>, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("ones", || Tensor::full(shape, 1, dtype, device))
+    }
+
+    /// A tensor with `value` everywhere. A dtype that is no float must hold it exactly.
+    #[track_caller]
+    pub fn full(shape: impl AsRef<[usize]>, value: impl Scalar, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("full", || fill(shape.as_ref(), value.to_number(), dtype, device))
+    }
+
+    /// Zeros with this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Result<Tensor> {
+        call("zeros_like", || self.full_like(0))
+    }
+
+    /// Ones with this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn ones_like(&self) -> Result<Tensor> {
+        call("ones_like", || self.full_like(1))
+    }
+
+    /// `value` everywhere, with this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Scalar) -> Result<Tensor> {
+        let (value, dtype) = (value.to_number(), self.dtype());
+        op("full_like", [self], encode(value, dtype).map(|_| dtype), move |[x]| {
+            fill(x.shape()?, value, dtype, x.device())
+        })
+    }
+
+    /// The numbers of `range`, one apart.
+    #[track_caller]
+    pub fn arange(range: Range<impl Scalar>, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("arange", || Tensor::arange_step(range, 1, dtype, device))
+    }
+
+    /// The numbers from `range.start`, `step` apart, that come before `range.end`. A dtype that is no
+    /// float must hold them exactly.
+    #[track_caller]
+    pub fn arange_step(range: Range<impl Scalar>, step: impl Scalar, dtype: DType, device: &Device) -> Result<Tensor> {
+        let (start, end, step) = (range.start.to_number(), range.end.to_number(), step.to_number());
+        call("arange_step", || {
+            let finite = [start, end, step].iter().all(|number| number.to_f64().is_finite());
+            ensure!(finite && step.to_f64() != 0.0, InvalidArgument, "cannot count from {start} to {end} by {step}");
+            let whole = |number: Number| number.to_integer().and_then(|integer| i64::try_from(integer).ok());
+            let count = match (whole(start), whole(end), whole(step)) {
+                (Some(start), Some(end), Some(step)) => {
+                    let (span, step) = (i128::from(end) - i128::from(start), i128::from(step));
+                    ((span + step - step.signum()) / step) as f64
+                }
+                _ => ((end.to_f64() - start.to_f64()) / step.to_f64()).ceil(),
+            };
+            ensure!(count <= MAX_ELEMENTS as f64, OutOfMemory, "{count} elements are more than the limit of 2^40");
+            let (count, exact) = (count as usize, whole(start).zip(whole(step)).filter(|_| whole(end).is_some()));
+            let positions = iota(&[count], device)?;
+            let Some((start, step)) = exact else {
+                ensure!(dtype.is_float(), InvalidArgument, "{dtype} cannot count from {start} to {end} by {step}");
+                return (positions.cast(DType::F64)? * step.to_f64() + start.to_f64()).cast(dtype);
+            };
+            for at in [0, count.saturating_sub(1)].into_iter().filter(|_| count > 0) {
+                encode(Number::Integer(i128::from(start) + at as i128 * i128::from(step)), dtype)?;
+            }
+            let scaled = if step == 1 { positions } else { positions * step };
+            if start == 0 { scaled } else { scaled + start }.cast(dtype)
+        })
+    }
+
+    /// The `n` × `n` identity matrix.
+    #[track_caller]
+    pub fn eye(n: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("eye", || diagonals(n, n, device)?.eq(0)?.cast(dtype))
+    }
+}
+
+pub fn fill(shape: &[usize], value: Number, dtype: DType, device: &Device) -> Result<Tensor> {
+    let value = Input::Scalar(encode(value, dtype)?, dtype);
+    Apply::new(Primitive::Map(MapOp::Copy), dtype).filling(shape).to(device, &[value])
+}
+
+/// Each element's row-major position, as `I64`.
+pub fn iota(shape: &[usize], device: &Device) -> Result<Tensor> {
+    Apply::new(Primitive::Iota, DType::I64).filling(shape).to(device, &[])
+}
+
+/// Column minus row, for each element of a matrix.
+pub fn diagonals(rows: usize, columns: usize, device: &Device) -> Result<Tensor> {
+    check_shape(&[rows, columns])?;
+    Ok(iota(&[columns], device)? - iota(&[rows, 1], device)?)
+}

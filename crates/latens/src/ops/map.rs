@@ -1,0 +1,86 @@
+//! Records a scalar op: promotes its operands and encodes its scalars.
+
+use latens_ir::{DType, MapOp, Number, Primitive, Result, ensure, err};
+use latens_runtime::Input;
+
+use crate::Tensor;
+use crate::args::Argument;
+use crate::tensor::{Apply, admit, call, defer};
+
+/// The public op `name`. At least one argument must be a tensor.
+#[track_caller]
+#[inline]
+pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; N]) -> Result<Tensor> {
+    call(name, || record(op, &arguments))
+}
+
+fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
+    let first = arguments.iter().find_map(|argument| argument.tensor()).expect("one operand is a tensor");
+    let (mut tensors, mut count) = ([first; 3], 0);
+    for tensor in arguments.iter().filter_map(|argument| argument.tensor()) {
+        (tensors[count], count) = (tensor, count + 1);
+    }
+    let (is_known, compute) = (admit(&tensors[..count])?, compute_dtype(op, arguments)?);
+    let mut inputs = [Input::Scalar(0, compute); 3];
+    for (input, argument) in inputs.iter_mut().zip(arguments) {
+        *input = match *argument {
+            Argument::Tensor(tensor) => Input::Value(&tensor.0),
+            Argument::Scalar(number) => Input::Scalar(encode(number, compute)?, compute),
+        };
+    }
+    if is_known {
+        return Apply::new(Primitive::Map(op), compute).to(first.device(), &inputs[..arguments.len()]);
+    }
+    let scalar = |argument: &Argument| if let Argument::Scalar(number) = argument { Some(*number) } else { None };
+    let scalars: Vec<_> = arguments.iter().map(scalar).collect();
+    let later = move |tensors: &[Tensor], _| {
+        let mut tensors = tensors.iter().map(Argument::Tensor);
+        let arguments = scalars.iter().filter_map(|scalar| scalar.map(Argument::Scalar).or_else(|| tensors.next()));
+        Ok(vec![record(op, &arguments.collect::<Vec<_>>())?])
+    };
+    Ok(defer(&tensors[..count], &[], &[op.result_dtype(compute)], later)?.swap_remove(0))
+}
+
+/// The dtype that the operands promote to.
+#[inline]
+pub fn promote(arguments: &[Argument]) -> DType {
+    let tensors = arguments.iter().filter_map(|argument| argument.tensor());
+    let dtype = tensors.map(Tensor::dtype).reduce(DType::promote).unwrap_or(DType::Bool);
+    arguments.iter().fold(dtype, |dtype, argument| match argument {
+        Argument::Scalar(number) => number.promote(dtype),
+        Argument::Tensor(_) => dtype,
+    })
+}
+
+#[inline]
+fn compute_dtype(op: MapOp, arguments: &[Argument]) -> Result<DType> {
+    if let (MapOp::Select, [Argument::Tensor(condition), choices @ ..]) = (op, arguments) {
+        let dtype = condition.dtype();
+        ensure!(dtype == DType::Bool, DType, "the condition is {dtype}, not bool; compare it, as in x.ne(0)");
+        return Ok(promote(choices));
+    }
+    let compute = op.compute_dtype(promote(arguments))?;
+    // A comparison has an answer even for a scalar that the tensor's dtype cannot hold.
+    let holds_all = |dtype: &DType| {
+        arguments
+            .iter()
+            .all(|argument| !matches!(argument, Argument::Scalar(number) if number.encode(*dtype).is_none()))
+    };
+    Ok(match op.result_dtype(DType::I64) {
+        DType::Bool => [compute, DType::I64].into_iter().find(holds_all).unwrap_or(DType::F64),
+        _ => compute,
+    })
+}
+
+/// The bits of a scalar as a `dtype`.
+#[inline]
+pub fn encode(number: Number, dtype: DType) -> Result<u64> {
+    number.encode(dtype).ok_or_else(|| err!(InvalidArgument, "{dtype} cannot hold the scalar {number}"))
+}
+
+impl<'a> Argument<'a> {
+    #[inline]
+    pub(crate) fn tensor(self) -> Option<&'a Tensor> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+}

@@ -1,0 +1,97 @@
+//! Rust's operators. One that fails gives a tensor that holds the error.
+
+use std::ops::{
+    Add, AddAssign, BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor, BitXorAssign, Div, DivAssign, Mul, MulAssign,
+    Neg, Not, Rem, RemAssign, Sub, SubAssign,
+};
+
+use latens_ir::{MapOp, Number};
+use latens_runtime::Value;
+
+use super::map::{map, promote};
+use crate::args::Argument;
+use crate::{Operand, Tensor};
+
+#[track_caller]
+#[inline]
+fn operator<const N: usize>(op: MapOp, tensor: &Tensor, arguments: [Argument; N]) -> Tensor {
+    map(op.name(), op, arguments).unwrap_or_else(|error| {
+        let promoted = promote(&arguments);
+        Tensor(Value::failed(tensor.0.device(), op.compute_dtype(promoted).unwrap_or(promoted), error))
+    })
+}
+
+macro_rules! binary {
+    ($($op:ident: $Trait:ident $method:ident, $Assign:ident $assign:ident;)*) => {$(
+        binary!(@tensor $op, $Trait, $method, Tensor);
+        binary!(@tensor $op, $Trait, $method, &Tensor);
+
+        impl<R: Operand> $Assign<R> for Tensor {
+            #[track_caller]
+            #[inline]
+            fn $assign(&mut self, right: R) {
+                *self = $Trait::$method(&*self, right);
+            }
+        }
+    )*};
+    (@tensor $op:ident, $Trait:ident, $method:ident, $T:ty) => {
+        impl<R: Operand> $Trait<R> for $T {
+            type Output = Tensor;
+
+            #[track_caller]
+            #[inline]
+            fn $method(self, right: R) -> Tensor {
+                let left: &Tensor = &self;
+                operator(MapOp::$op, left, [Argument::Tensor(left), right.argument()])
+            }
+        }
+
+        // Any more types on the left would make `(2.0 * &x).exp()` ambiguous.
+        binary!(@scalar $op, $Trait, $method, $T, f64, Float);
+        binary!(@scalar $op, $Trait, $method, $T, i64, Integer);
+    };
+    (@scalar $op:ident, $Trait:ident, $method:ident, $T:ty, $Left:ty, $kind:ident) => {
+        impl $Trait<$T> for $Left {
+            type Output = Tensor;
+
+            #[track_caller]
+            #[inline]
+            fn $method(self, right: $T) -> Tensor {
+                let right: &Tensor = &right;
+                operator(MapOp::$op, right, [Argument::Scalar(Number::$kind(self.into())), Argument::Tensor(right)])
+            }
+        }
+    };
+}
+
+binary! {
+    Add: Add add, AddAssign add_assign;
+    Sub: Sub sub, SubAssign sub_assign;
+    Mul: Mul mul, MulAssign mul_assign;
+    Div: Div div, DivAssign div_assign;
+    Rem: Rem rem, RemAssign rem_assign;
+    And: BitAnd bitand, BitAndAssign bitand_assign;
+    Or: BitOr bitor, BitOrAssign bitor_assign;
+    Xor: BitXor bitxor, BitXorAssign bitxor_assign;
+}
+
+macro_rules! unary {
+    ($($Trait:ident $method:ident $T:ty;)*) => {$(
+        impl $Trait for $T {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self) -> Tensor {
+                let tensor: &Tensor = &self;
+                operator(MapOp::$Trait, tensor, [Argument::Tensor(tensor)])
+            }
+        }
+    )*};
+}
+
+unary! {
+    Neg neg Tensor;
+    Neg neg &Tensor;
+    Not not Tensor;
+    Not not &Tensor;
+}

@@ -1,0 +1,74 @@
+//! Bringing results to the host.
+
+use latens_ir::number::bits_of;
+use latens_ir::{Number, ensure, err};
+use latens_runtime::Arrival;
+use ndarray::ArrayD;
+
+use crate::tensor::call;
+use crate::{Element, Error, Result, Scalar, Tensor};
+
+/// Reading. Each of these hands the recorded work over, and gives any failure that the tensor has.
+impl Tensor {
+    /// The one element of a tensor of any rank and dtype, if `T` holds its value exactly.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// let x = Tensor::new([2.5_f32], &Device::auto()?)?;
+    /// assert_eq!(x.item::<f64>()?, 2.5);
+    /// assert!(x.item::<i64>().is_err());
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn item<T: Scalar>(&self) -> Result<T> {
+        call("item", || {
+            let shape = self.shape()?;
+            ensure!(self.size()? == 1, Shape, "shape {shape:?} does not have exactly one element; use to_vec");
+            let element = &mut [0; 8][..self.dtype().size()];
+            self.0.fetch()?.wait()?.copy_to(element)?;
+            let value = Number::decode(bits_of(element), self.dtype());
+            let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+            T::from_number(value)
+                .ok_or_else(|| err!(DType, "{name} cannot hold the {} value {value} exactly", self.dtype()))
+        })
+    }
+
+    /// The elements in row-major order. `T` must be the dtype.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        call("to_vec", || elements(&self.holding::<T>()?.0.fetch()?.wait()?))
+    }
+
+    /// The elements as an `ndarray` array. `T` must be the dtype.
+    #[track_caller]
+    pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
+        call("to_ndarray", || {
+            let arrival = self.holding::<T>()?.0.fetch()?.wait()?;
+            ArrayD::from_shape_vec(&arrival.shape[..], elements(&arrival)?).map_err(Error::other)
+        })
+    }
+
+    /// As [`to_vec`](Self::to_vec), without blocking. The read is submitted at the call, and any
+    /// executor can await the future.
+    #[track_caller]
+    pub fn to_vec_async<T: Element>(&self) -> impl Future<Output = Result<Vec<T>>> + Send + 'static + use<T> {
+        let submitted = call("to_vec_async", || self.holding::<T>()?.0.fetch_then(|arrival| elements(&arrival)));
+        async { submitted?.await }
+    }
+
+    /// Computes the tensor and writes it to the device's memory, without copying it to the host.
+    #[track_caller]
+    pub fn wait(&self) -> Result<()> {
+        call("wait", || self.0.wait())
+    }
+
+    fn holding<T: Element>(&self) -> Result<&Tensor> {
+        self.0.check()?;
+        ensure!(self.dtype() == T::DTYPE, DType, "the tensor holds {}, not {}; cast it first", self.dtype(), T::DTYPE);
+        Ok(self)
+    }
+}
+
+fn elements<T: Element>(arrival: &Arrival) -> Result<Vec<T>> {
+    arrival.to_vec().map(T::from_raw)
+}
