@@ -7,7 +7,7 @@
 
 use latens_ir::{DType, MapOp, ReduceOp, Result, err};
 
-use crate::lanes::{Chunk, Lane, Loop};
+use crate::lanes::{Chunk, Lane, Loop, one_pass_at_a_time, vectorised};
 use crate::math::Real;
 use crate::scalar_ops;
 
@@ -111,30 +111,25 @@ impl Fold {
 unsafe fn fold_rows<T: Copy>(
     (out, operands, count, len): (*mut u8, [*const u8; 2], usize, usize),
     identity: T,
-    join: impl Fn(T, T) -> T,
-    step: impl Fn(T, T, T) -> T,
+    join: impl Fn(T, T) -> T + Copy,
+    step: impl Fn(T, T, T) -> T + Copy,
 ) {
     // SAFETY: the caller passes `count` rows of `T` in each operand.
     let [a, b] = operands.map(|at| unsafe { std::slice::from_raw_parts(at.cast::<T>(), count * len) });
-    pulp::Arch::new().dispatch(
+    vectorised(
         #[inline(always)]
         move || {
             for (row, (a, b)) in a.chunks_exact(len).zip(b.chunks_exact(len)).enumerate() {
                 let mut blocks = [identity; MAX_ROW / BLOCK];
                 for (block, (a, b)) in blocks.iter_mut().zip(a.chunks(BLOCK).zip(b.chunks(BLOCK))) {
-                    let mut strands = [identity; STRANDS];
-                    let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<STRANDS>(), b.as_chunks::<STRANDS>());
-                    for (a, b) in a.iter().zip(b) {
-                        for at in 0..STRANDS {
-                            strands[at] = step(strands[at], a[at], b[at]);
-                        }
-                    }
-                    *block = finish_block(strands, a_tail, b_tail, &join, &step);
+                    *block = fold_block(a, b, identity, join, step);
                 }
                 let mut width = len.div_ceil(BLOCK).next_power_of_two();
                 while width > 1 {
                     width /= 2;
-                    (0..width).for_each(|at| blocks[at] = join(blocks[2 * at], blocks[2 * at + 1]));
+                    for at in 0..width {
+                        blocks[at] = join(blocks[2 * at], blocks[2 * at + 1]);
+                    }
                 }
                 // SAFETY: `out` has room for `count` results.
                 unsafe { out.cast::<T>().add(row).write(join(blocks[0], identity)) };
@@ -144,24 +139,57 @@ unsafe fn fold_rows<T: Copy>(
 }
 
 #[inline(always)]
-fn finish_block<T: Copy>(
-    mut strands: [T; STRANDS],
+fn fold_block<T: Copy>(
     a: &[T],
     b: &[T],
+    identity: T,
     join: impl Fn(T, T) -> T,
-    step: impl Fn(T, T, T) -> T,
+    step: impl Fn(T, T, T) -> T + Copy,
 ) -> T {
-    // Without this the scalar code below decides how the main loop's accumulators are vectorised.
+    // The compiler vectorises reliably only from whole arrays that are loaded, combined and stored,
+    // so the strands are kept in memory, and stored once in several passes.
+    let mut strands = [identity; STRANDS];
     let strands = std::hint::black_box(&mut strands);
-    for ((strand, &a), &b) in strands.iter_mut().zip(a).zip(b) {
+    let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<STRANDS>(), b.as_chunks::<STRANDS>());
+    let ((a_pairs, a_odd), (b_pairs, b_odd)) = (a.as_chunks::<2>(), b.as_chunks::<2>());
+    for (a, b) in a_pairs.iter().zip(b_pairs) {
+        one_pass_at_a_time();
+        *strands = advance(advance(*strands, a[0], b[0], step), a[1], b[1], step);
+    }
+    for (a, b) in a_odd.iter().zip(b_odd) {
+        one_pass_at_a_time();
+        *strands = advance(*strands, *a, *b, step);
+    }
+    one_pass_at_a_time();
+    for ((strand, &a), &b) in strands.iter_mut().zip(a_tail).zip(b_tail) {
         *strand = step(*strand, a, b);
     }
-    for half in [16, 8, 4, 2, 1] {
-        for at in 0..half {
-            strands[at] = join(strands[at], strands[at + half]);
-        }
+    halve::<T, 16>(strands, &join);
+    halve::<T, 8>(strands, &join);
+    halve::<T, 4>(strands, &join);
+    join(join(strands[0], strands[2]), join(strands[1], strands[3]))
+}
+
+#[inline(always)]
+fn advance<T: Copy>(
+    mut strands: [T; STRANDS],
+    a: [T; STRANDS],
+    b: [T; STRANDS],
+    step: impl Fn(T, T, T) -> T,
+) -> [T; STRANDS] {
+    for at in 0..STRANDS {
+        strands[at] = step(strands[at], a[at], b[at]);
     }
-    strands[0]
+    strands
+}
+
+#[inline(always)]
+fn halve<T: Copy, const HALF: usize>(strands: &mut [T; STRANDS], join: &impl Fn(T, T) -> T) {
+    one_pass_at_a_time();
+    for at in 0..HALF {
+        strands[at] = (*join)(strands[at], strands[at + HALF]);
+    }
+    one_pass_at_a_time();
 }
 
 /// Joins partial results pairwise, for a tile of rows at once. Each must stand for the same power

@@ -92,6 +92,21 @@ impl Loop {
     }
 }
 
+/// Runs `body` with the widest vectors that the processor has. Only what is inlined into it is
+/// compiled for them. The `FnOnce` bound matters: any other closure is called through a shim, which
+/// is not inlined.
+#[inline(always)]
+pub fn vectorised(body: impl FnOnce()) {
+    pulp::Arch::new().dispatch(body);
+}
+
+/// Goes in a loop over chunks. Left alone, the compiler vectorises across its passes, with gathers,
+/// and not within each.
+#[inline(always)]
+pub fn one_pass_at_a_time() {
+    std::hint::black_box(());
+}
+
 /// The body of a [`Loop`]: `each` turns three chunks into one.
 ///
 /// # Safety
@@ -103,10 +118,11 @@ pub unsafe fn each_chunk<A: Copy, B: Copy, R>(
     chunks: usize,
     each: impl Fn([A; LANES], [B; LANES], [B; LANES]) -> [R; LANES],
 ) {
-    pulp::Arch::new().dispatch(
+    vectorised(
         #[inline(always)]
         move || {
             for chunk in 0..chunks {
+                one_pass_at_a_time();
                 let at = chunk * LANES;
                 // SAFETY: the caller's promise.
                 unsafe { out.cast::<[R; LANES]>().add(chunk).write(each(a.get(at), b.get(at), c.get(at))) };

@@ -46,7 +46,9 @@ pub struct History {
     pub upload: Option<Upload>,
     pub recipe: Option<Recipe>,
     pub dependents: Vec<Weak<Node>>,
-    /// The worker's clock when a step last used it.
+    /// The number of its recipe, in order of recording.
+    pub born: u64,
+    /// The worker's clock when a step last used it, or 0 if it has never been in memory.
     pub last_use: u64,
     /// Whether it is in the worker's list of what can be evicted.
     pub listed: bool,

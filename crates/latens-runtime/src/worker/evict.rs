@@ -1,25 +1,39 @@
 //! Chooses what to evict.
 //!
 //! The rule starts from Dynamic Tensor Rematerialization (Kirisame et al. 2021): evict the tensor
-//! with the lowest (own cost + evicted neighbours' cost) / (bytes × staleness). Staleness stands in
-//! for the time to the next use, so where the queue shows that time, it is used instead.
+//! with the lowest (own cost + evicted neighbours' cost) / bytes, which spaces the survivors evenly
+//! along a chain. It differs in two ways.
+//!
+//! - Time matters only at short range. Dividing by staleness thins out the early checkpoints that a
+//!   backward sweep needs. So a tensor is only spared for being needed soon: by the queue, or else
+//!   going by how lately it was used.
+//! - What was made after the last tensor that had to be recomputed, and is not in the queue, has
+//!   probably been passed by a backward sweep, and goes first.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use foldhash::{HashMap, HashSet};
 use latens_plan::OpKind;
+use smallvec::SmallVec;
 
 use super::frame::Frame;
 use super::orphans::dependents;
 use super::recipes::is_too_deep;
 use super::{Job, Worker};
-use crate::node::{Node, State};
+use crate::node::{History, Node, State};
 use crate::storage::Storage;
 
 /// The most candidates that are scored for one eviction.
 const SCORED: usize = 128;
 /// The most evicted neighbours that are counted for one candidate, in each direction.
 const NEIGHBOURS: usize = 512;
+/// The most unseen results that are followed from one wanted tensor to the next.
+const INTERMEDIATES: usize = 12;
+/// What the cost of a tensor that a backward sweep has passed is divided by.
+const SWEPT_DISCOUNT: u64 = 8;
+/// A tensor that is needed this many steps from now counts double.
+const URGENCY: f64 = 16.0;
 /// How many ops of the queue are looked at.
 const LOOKAHEAD: usize = 8192;
 /// What any op costs beside its elements: about one launch.
@@ -32,6 +46,10 @@ pub struct Evictable {
     /// Where the next scan starts, so that every node has its turn.
     cursor: usize,
     clock: u64,
+    /// The recipes so far.
+    births: u64,
+    /// The births between the last tensor that had to be recomputed and that moment.
+    swept: Range<u64>,
 }
 
 impl Evictable {
@@ -40,6 +58,17 @@ impl Evictable {
         let mut state = node.state.lock();
         state.history.iter_mut().for_each(|history| history.last_use = self.clock);
         state.storage.clone()
+    }
+
+    /// The number of a new recipe.
+    pub fn next_birth(&mut self) -> u64 {
+        self.births += 1;
+        self.births
+    }
+
+    /// Notes that an op needs a tensor that is not in memory.
+    pub fn note_miss(&mut self, node: &Node) {
+        self.swept = node.state.lock().history().born + 1..self.births + 1;
     }
 
     /// Gives a node the storage that a step has written.
@@ -117,9 +146,15 @@ impl Worker {
         }
         let (candidates, (next_uses, horizon)) = (self.evictable.candidates(), self.next_uses(frame));
         let score = |node: &Arc<Node>| {
-            let staleness = self.evictable.clock - node.state.lock().history().last_use;
-            let distance = next_uses.get(&Arc::as_ptr(node)).copied().unwrap_or(horizon + staleness);
-            neighbourhood_cost(node) as f64 / node.bytes() as f64 / ((distance + 1) as f64).powf(exponent())
+            let History { born, last_use, .. } = *node.state.lock().history();
+            let next_use = next_uses.get(&Arc::as_ptr(node)).copied();
+            let work = if next_use.is_none() && self.evictable.swept.contains(&born) {
+                rebuild_cost(node, |input| !input.uses().has_handles()) / SWEPT_DISCOUNT
+            } else {
+                rebuild_cost(node, |_| true).saturating_add(dependents_cost(node))
+            };
+            let distance = next_use.unwrap_or(horizon + self.evictable.clock - last_use);
+            work as f64 / node.bytes() as f64 * (1.0 + URGENCY / (distance + 1) as f64)
         };
         let scored = candidates.iter().map(|node| (score(node), node));
         let Some((_, victim)) = scored.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
@@ -160,22 +195,35 @@ impl Worker {
     }
 }
 
-fn exponent() -> f64 {
-    std::env::var("EXPONENT").map_or(1.0, |text| text.parse().unwrap())
+/// The work of a node's own recipe.
+fn cost(node: &Node) -> u64 {
+    node.state.lock().recipe().map_or(0, |recipe| recipe.work.saturating_add(OP_OVERHEAD))
 }
 
-/// The work to recompute a node and the evicted nodes that it needs or that need it.
-fn neighbourhood_cost(node: &Arc<Node>) -> u64 {
-    let inputs =
-        |node: &Arc<Node>| node.state.lock().recipe().iter().flat_map(|recipe| recipe.inputs()).cloned().collect();
-    let cost = |node: &Node| node.state.lock().recipe().map_or(0, |recipe| recipe.work.saturating_add(OP_OVERHEAD));
-    let mut total = cost(node);
-    for next in [inputs as fn(&Arc<Node>) -> Vec<Arc<Node>>, dependents] {
-        let (mut seen, mut stack) = (HashSet::default(), next(node));
-        while let Some(node) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
-            if !node.is_resident() && seen.insert(Arc::as_ptr(&node)) {
-                total = total.saturating_add(cost(&node));
-                stack.extend(next(&node));
+/// The work to recompute a node: its recipe, and those of the missing ancestors that `counts`.
+fn rebuild_cost(node: &Arc<Node>, counts: impl Fn(&Node) -> bool) -> u64 {
+    let (mut total, mut seen, mut stack) = (0_u64, HashSet::default(), vec![node.clone()]);
+    while let Some(node) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
+        total = total.saturating_add(cost(&node));
+        let inputs: SmallVec<[_; 3]> = node.state.lock().recipe().iter().flat_map(|r| r.inputs()).cloned().collect();
+        let is_missing = |input: &Arc<Node>| !input.is_resident() && counts(input) && seen.insert(Arc::as_ptr(input));
+        stack.extend(inputs.into_iter().filter(is_missing));
+    }
+    total
+}
+
+/// The work to recompute the missing tensors that somebody wants and that come from this node.
+fn dependents_cost(node: &Arc<Node>) -> u64 {
+    let (mut total, mut seen, mut stack) = (0_u64, HashSet::default(), vec![(node.clone(), 0_u64, 0)]);
+    while let Some((node, on_the_way, intermediates)) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
+        for next in dependents(&node).into_iter().filter(|next| !next.is_resident() && seen.insert(Arc::as_ptr(next))) {
+            let (work, uses) = (on_the_way.saturating_add(cost(&next)), next.uses());
+            // A frame also holds what it has yet to compute, which has never been used.
+            if uses.has_handles() || (uses.holds() > 0 && next.state.lock().history().last_use > 0) {
+                total = total.saturating_add(work);
+                stack.push((next, 0, 0));
+            } else if intermediates < INTERMEDIATES {
+                stack.push((next, work, intermediates + 1));
             }
         }
     }

@@ -39,10 +39,12 @@ impl Worker {
         }
         while let Some(at) = frame.pinned.iter().position(Option::is_none) {
             let node = node(frame, at);
-            if node.state.lock().recipe().is_some() {
-                return Ok(Some(node));
-            }
-            frame.pinned[at] = Some(self.upload(&node, Some(frame))?);
+            frame.pinned[at] = Some(match self.evictable.touch(&node) {
+                // A product may read one upload twice.
+                Some(storage) => storage,
+                None if node.state.lock().recipe().is_some() => return Ok(Some(node)),
+                None => self.upload(&node, Some(frame))?,
+            });
         }
         Ok(None)
     }

@@ -66,7 +66,11 @@ impl Frame {
         let graph = &mut self.ops.graph;
         for step in &compiled.plan.steps[..std::mem::take(&mut self.next)] {
             for output in &step.outputs {
-                graph.replace(output.value, OpKind::Input);
+                // One that was let go is dead, or is a source that later kernels make for themselves.
+                match self.ops.nodes[output.value.index()] {
+                    Some(_) => graph.replace(output.value, OpKind::Input),
+                    None => graph.structure.ops[output.value.index()].demand = Demand::Unseen,
+                }
                 output.repeats.iter().for_each(|&repeat| graph.skip(repeat));
             }
             step.checks.iter().for_each(|&check| graph.skip(check));
@@ -198,6 +202,7 @@ impl Worker {
     /// Runs the recipes that bring `target` back. The caller must have a hold on it.
     pub(super) fn recompute(&mut self, target: &Arc<Node>) -> Result<()> {
         let base = self.frames.len();
+        self.evictable.note_miss(target);
         self.push_recompute_frames(target);
         while self.frames.len() > base {
             let mut frame = self.frames.pop().expect("the stack is above its base");

@@ -80,7 +80,9 @@ impl Worker {
             let work = estimate_work(primitive, &node.shape, first_shape);
             let (compute, site) = (frame.ops.graph.structure.op(maker).compute, frame.ops.sites[value.index()]);
             let recipe = Recipe { primitive, compute, operands, site, depth: depth + 1, work };
-            node.state.lock().history().recipe = Some(recipe);
+            let mut state = node.state.lock();
+            (state.history().recipe, state.history().born) = (Some(recipe), self.evictable.next_birth());
+            drop(state);
             self.evictable.adopt(&node);
         }
     }

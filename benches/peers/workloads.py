@@ -1,0 +1,97 @@
+"""The workloads, written as a user of each peer would. One that a peer has no fair form of gives None."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from libraries import Array, Peer
+
+COLUMNS = 4096
+
+
+@dataclass
+class Case:
+    call: Callable[[], Array]
+    calls: int = 1
+    """The calls in one timed run on a GPU."""
+    unit: str = "ms"
+    scale: float = 1e3
+
+
+@functools.cache
+def normal(*shape: int, seed: int = 0) -> Array:
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def matrix(peer: Peer) -> Array:
+    return peer.upload(normal(16384 if peer.on_gpu else 2048, COLUMNS))
+
+
+def cg(peer: Peer) -> Case:
+    xp, iterations, rng = peer.xp, 500 if peer.on_gpu else 200, np.random.default_rng(0)
+    m = rng.integers(-50, 50, (2000, 2000)).astype(np.float64)
+    a = peer.upload(m @ m.T)
+    b = a @ peer.upload(rng.integers(-50, 50, 2000).astype(np.float64))
+
+    def step(a: Array, x: Array, r: Array, p: Array) -> tuple[Array, ...]:
+        alpha = xp.inner(r, r) / xp.inner(p, a @ p)
+        after = r - alpha * (a @ p)
+        return x + alpha * p, after, after + xp.inner(after, after) / xp.inner(r, r) * p, xp.linalg.norm(after)
+
+    compiled = peer.compile(step)
+
+    def solve() -> Array:
+        x, r, p = b * 0, b, b
+        for _ in range(iterations):
+            x, r, p, norm = compiled(a, x, r, p)
+            float(norm)
+        return x
+
+    return Case(solve, unit="us/iter", scale=1e6 / iterations)
+
+
+def small_ops(peer: Peer) -> Case | None:
+    start = peer.upload(normal(1024))
+
+    def chain() -> Array:
+        x = start
+        for _ in range(5000):
+            x = x * 1.0001
+            x = x + 0.5
+        return x
+
+    return None if peer.compiler and peer.on_gpu else Case(chain, unit="us/op", scale=1e2)
+
+
+def round_trip(peer: Peer) -> Case | None:
+    x = peer.upload(normal(1))
+    return None if peer.compiler else Case(lambda: sum((x + 1).item() for _ in range(500)), unit="us", scale=1e6 / 500)
+
+
+def gelu_chain(peer: Peer) -> Case:
+    def gelu(x: Array, w: Array, b: Array) -> Array:
+        h = x * w + b
+        return 0.5 * h * (1 + peer.xp.tanh(0.7978845608 * (h + 0.044715 * h * h * h)))
+
+    inputs = matrix(peer), peer.upload(normal(COLUMNS, seed=1)), peer.upload(normal(COLUMNS, seed=2))
+    return Case(functools.partial(peer.compile(gelu), *inputs), calls=20)
+
+
+def matmul(dtype: str, peer: Peer) -> Case | None:
+    if (peer.compiler and peer.on_gpu) or not hasattr(peer.xp, dtype):
+        return None
+    n = 4096 if peer.on_gpu else 2048
+    m = peer.xp.asarray(peer.upload(normal(n, n)), dtype=getattr(peer.xp, dtype))
+    return Case(lambda: m @ m, calls=10)
+
+
+WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
+    "cg": cg,
+    "small_ops": small_ops,
+    "round_trip": round_trip,
+    "gelu_chain": gelu_chain,
+    "matmul_f32": functools.partial(matmul, "float32"),
+    "matmul_f64": functools.partial(matmul, "float64"),
+    "matmul_bf16": functools.partial(matmul, "bfloat16"),
+}

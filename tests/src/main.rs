@@ -1,0 +1,15 @@
+//! Tests of the public API, on the device that `LATENS_DEVICE` names. A test whose name starts with
+//! `long_` runs a long loop, and can be left out under a sanitizer.
+
+mod api;
+mod arithmetic;
+mod failures;
+mod fusion;
+mod levels;
+mod memory;
+mod process;
+mod products;
+mod programs;
+mod reductions;
+mod runtime;
+mod support;

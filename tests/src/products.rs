@@ -1,0 +1,75 @@
+//! Matrix and vector products.
+
+use latens::ndarray::Ix2;
+use latens::{DType, ErrorKind, Result, Tensor};
+
+use crate::support::*;
+
+#[test]
+fn products_agree_with_ndarray_in_every_dtype_and_layout() -> Result<()> {
+    let device = device();
+    let sizes = [[3, 4, 5], [1, 70, 9], [65, 33, 1], [40, 1, 30], [130, 257, 70], [2, 0, 3], [0, 4, 3]];
+    for (case, dtype) in DType::ALL.into_iter().enumerate() {
+        for (seed, [m, k, n]) in sizes.into_iter().enumerate() {
+            let matrix = |rows, columns, is_transposed: bool| {
+                let shape = if is_transposed { [columns, rows] } else { [rows, columns] };
+                let x = (noise(&shape, DType::F64, rows as u64, &device)? * 3).cast(dtype)?;
+                if is_transposed { x.transpose(0, 1) } else { Ok(x) }
+            };
+            let (a, b) = (matrix(m, k, (case + seed) % 2 == 1)?, matrix(k, n, (case + seed) % 4 >= 2)?);
+            let host = |x: &Tensor| {
+                Ok::<_, latens::Error>(x.cast(DType::F64)?.to_ndarray::<f64>()?.into_dimensionality::<Ix2>().unwrap())
+            };
+            let (product, expected) = (a.matmul(&b)?, host(&a)?.dot(&host(&b)?));
+            assert_eq!((product.dtype(), product.shape()?), (dtype, &[m, n][..]));
+            for (got, &want) in doubles(&product)?.into_iter().zip(&expected) {
+                let (want, slack) = match dtype {
+                    DType::Bool => (want.min(1.0), 0.0),
+                    DType::U8 => (want % 256.0, 0.0),
+                    _ if dtype.is_integer() => (want, 0.0),
+                    _ => (want, epsilon(dtype) * want.abs() + epsilon(dtype).min(1.2e-7) * 9.0 * k as f64),
+                };
+                assert!((got - want).abs() <= slack, "{dtype} {m} {k} {n}: {got} is not {want}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn batches_broadcast() -> Result<()> {
+    everywhere(|device| {
+        for dtype in [DType::I32, DType::F32] {
+            let a = Tensor::new([[1, 2], [3, 4]], device)?.cast(dtype)?;
+            let b = Tensor::arange(0..8, dtype, device)?.reshape([2, 2, 2])?;
+            let expected = [4., 7., 8., 15., 16., 19., 36., 43.];
+            assert_eq!(doubles(&a.broadcast_to([2, 2, 2])?.matmul(&b)?)?, expected);
+            assert_eq!(doubles(&a.matmul(&b.reshape([2, 1, 2, 2])?)?)?, expected);
+            assert_eq!(doubles(&b.matmul(&a)?)?, [3., 4., 11., 16., 19., 28., 27., 40.]);
+            let v = Tensor::new([1, -1], device)?;
+            assert_eq!((doubles(&v.matmul(&b)?)?, doubles(&b.matmul(&v)?)?), (vec![-2.; 4], vec![-1.; 4]));
+            assert_eq!((v.matmul(&v)?.shape()?, v.dot(&v)?.item::<i32>()?), (&[][..], 2));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_transposed_view_is_multiplied_without_a_copy() -> Result<()> {
+    let device = device();
+    let x = noise(&[40, 30], DType::F32, 0, &device)?;
+    assert_eq!(crate::fusion::launches(&device, || x.transpose(0, 1)?.matmul(&x))?, 1);
+    Ok(())
+}
+
+#[test]
+fn mismatched_products_name_both_shapes() -> Result<()> {
+    let device = device();
+    let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F32, &device);
+    for (a, b) in [(&[2, 3][..], &[2, 3][..]), (&[], &[3]), (&[2, 1, 3], &[3, 3, 1]), (&[3], &[4])] {
+        let shapes = [format!("{a:?}"), format!("{b:?}")];
+        fails(zeros(a)?.matmul(&zeros(b)?), ErrorKind::Shape, &["matmul", &shapes[0], &shapes[1]]);
+        fails(zeros(a)?.dot(&zeros(b)?), ErrorKind::Shape, &["dot", &shapes[0], &shapes[1]]);
+    }
+    Ok(())
+}

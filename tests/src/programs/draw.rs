@@ -1,0 +1,163 @@
+//! Draws an op that fits the tensors at hand.
+
+use latens::{DType, Tensor};
+
+use super::op::{Binary, Op, Reduction, Unary};
+
+const MAX_ELEMENTS: usize = 100_000;
+const SHAPES: [&[usize]; 14] = [
+    &[],
+    &[1],
+    &[7],
+    &[2, 2],
+    &[3, 0],
+    &[4, 8],
+    &[33, 33],
+    &[2, 3, 4],
+    &[5, 1, 130],
+    &[2000],
+    &[20, 600],
+    &[9001, 3],
+    &[2, 9000],
+    &[260, 260],
+];
+
+pub struct Draw<'a> {
+    rng: fastrand::Rng,
+    slot: usize,
+    pool: &'a [(usize, Tensor)],
+}
+
+fn broadcast(a: &[usize], b: &[usize]) -> Option<Vec<usize>> {
+    let at = |shape: &[usize], back: usize| shape.len().checked_sub(back + 1).map_or(1, |at| shape[at]);
+    let axis = |back| match (at(a, back), at(b, back)) {
+        (1, len) | (len, 1) => Some(len),
+        (a, b) => (a == b).then_some(a),
+    };
+    (0..a.len().max(b.len())).rev().map(axis).collect::<Option<Vec<_>>>().filter(|shape| count(shape) <= MAX_ELEMENTS)
+}
+
+fn count(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+impl<'a> Draw<'a> {
+    pub fn new(seed: u64, slot: usize, pool: &'a [(usize, Tensor)]) -> Draw<'a> {
+        Draw { rng: fastrand::Rng::with_seed(seed), slot, pool }
+    }
+
+    /// The op, and the slots of its inputs.
+    pub fn op(&mut self) -> (Op, Vec<usize>) {
+        std::iter::repeat_with(|| self.attempt()).flatten().next().unwrap()
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())].clone()
+    }
+
+    fn dtype(&mut self) -> DType {
+        if self.rng.bool() { self.pick(&[DType::F32, DType::F64]) } else { self.pick(&DType::ALL) }
+    }
+
+    /// A tensor whose shape `fits`. Recent ones are likelier, which makes chains that fuse.
+    fn input(&mut self, fits: impl Fn(&[usize]) -> bool) -> Option<(usize, Vec<usize>, DType)> {
+        let fitting: Vec<_> = self.pool.iter().rev().filter(|entry| fits(entry.1.shape().unwrap())).collect();
+        let recent = self.pick(&[1, 2, 3, usize::MAX]).min(fitting.len());
+        let (slot, tensor) = self.rng.choice(&fitting[..recent])?;
+        Some((*slot, tensor.shape().unwrap().to_vec(), tensor.dtype()))
+    }
+
+    fn source(&mut self) -> Op {
+        let like = self.input(|_| true).map(|input| input.1).filter(|_| self.rng.u8(..4) > 0);
+        let mut shape = like.unwrap_or_else(|| self.pick(&SHAPES).to_vec());
+        match self.rng.u8(..4) {
+            0 => shape.reverse(),
+            1 => shape.iter_mut().filter(|_| self.rng.bool()).for_each(|len| *len = 1),
+            _ => {}
+        }
+        match self.rng.u8(..6) {
+            0 => Op::Full(shape, self.dtype(), self.rng.u8(..2)),
+            1 => Op::Arange(shape, self.dtype()),
+            _ => Op::Upload(shape, self.dtype(), self.rng.u64(..100)),
+        }
+    }
+
+    fn attempt(&mut self) -> Option<(Op, Vec<usize>)> {
+        let Some((a, shape, dtype)) = self.input(|_| true).filter(|_| self.rng.u8(..8) > 0) else {
+            return Some((self.source(), Vec::new()));
+        };
+        let binary = self.pick(&[
+            Binary::Add,
+            Binary::Add,
+            Binary::Sub,
+            Binary::Mul,
+            Binary::Div,
+            Binary::Maximum,
+            Binary::Lt,
+            Binary::Eq,
+        ]);
+        let axis = self.rng.choice(0..shape.len());
+        let op = match self.rng.u8(..100) {
+            0..27 => {
+                let (b, _, other) = self.input(|other| broadcast(&shape, other).is_some())?;
+                return (binary != Binary::Sub || dtype.promote(other) != DType::Bool)
+                    .then(|| (Op::Binary(binary), vec![a, b]));
+            }
+            27..30 => {
+                let (b, other, _) = self.input(|other| broadcast(&shape, other).is_some())?;
+                let (c, ..) =
+                    self.input(|third| broadcast(&shape, &other).and_then(|both| broadcast(&both, third)).is_some())?;
+                return Some((Op::Select, vec![a, b, c]));
+            }
+            30..36 => {
+                let fits = |b: &[usize]| matches!((&shape[..], b), ([.., k], [inner] | [inner, _]) if k == inner && count(&shape) * b[b.len() - 1] < 2e7 as usize && count(&shape) / k.max(&1) * b[b.len() - 1] <= MAX_ELEMENTS);
+                let (b, ..) = self.input(|b| shape.len() <= 2 && fits(b))?;
+                return Some((Op::Matmul, vec![a, b]));
+            }
+            36..44 => Op::WithScalar(binary, self.rng.u8(..4)),
+            44..54 => Op::Unary(self.pick(&[Unary::Neg, Unary::Sqrt, Unary::Exp, Unary::Log, Unary::Tanh])),
+            54..58 => Op::Cast(self.dtype()),
+            58..76 => {
+                let axes = if self.rng.bool() {
+                    vec![shape.len().checked_sub(1)?]
+                } else {
+                    (0..shape.len()).filter(|_| self.rng.bool()).collect()
+                };
+                let op = self.pick(&[Reduction::Sum, Reduction::Max, Reduction::Mean, Reduction::Norm]);
+                Op::Reduce(
+                    Some(op).filter(|&op| op != Reduction::Max || count(&shape) > 0)?,
+                    axes,
+                    self.rng.u8(..3) > 0,
+                )
+            }
+            76..83 => {
+                let factor = self.rng.choice((1..=12).filter(|&len| count(&shape) % len == 0).collect::<Vec<_>>())?;
+                let shape = self.pick(&[
+                    vec![count(&shape)],
+                    vec![factor, count(&shape) / factor],
+                    vec![count(&shape) / factor, 1, factor],
+                ]);
+                if self.rng.u8(..3) == 0 { Op::ReshapeByTensor(shape) } else { Op::Reshape(shape) }
+            }
+            83..89 => Op::Transpose(axis?, self.rng.usize(..shape.len())),
+            89..92 => Op::Broadcast(
+                broadcast(&shape, &[[3].as_slice(), &vec![1; shape.len()]].concat())
+                    .filter(|shape| shape.len() <= 4)?,
+            ),
+            92..97 => {
+                let (axis, mut rest) = (axis?, shape.clone());
+                let len = Some(rest.remove(axis)).filter(|_| count(&shape) > 0)?;
+                Op::IndexOneHot {
+                    axis,
+                    shape: rest,
+                    len,
+                    bad: (self.rng.u8(..4) == 0).then_some((len + self.slot) as i64),
+                }
+            }
+            97 => Op::ThroughAnotherDevice,
+            98 => return Some((Op::Simulated, Vec::new())),
+            _ => Op::BadReshape(count(&shape), self.rng.bool()),
+        };
+        (dtype != DType::Bool || !matches!(op, Op::Unary(Unary::Neg))).then(|| (op, vec![a]))
+    }
+}
