@@ -83,9 +83,7 @@ fn long_work_starts_without_a_read() -> Result<()> {
     let device = device();
     let w = Tensor::eye(if device.is_cuda() { 2048 } else { 512 }, DType::F32, &device)?;
     let y = (0..10).try_fold(w.clone(), |y, _| y.matmul(&w))?;
-    while device.stats().kernels_launched == 0 {
-        std::thread::yield_now();
-    }
+    eventually(|| device.stats().kernels_launched > 0);
     assert_eq!(y.max(..)?.item::<f32>()?, 1.0);
     Ok(())
 }

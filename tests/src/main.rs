@@ -4,6 +4,7 @@
 mod api;
 mod arithmetic;
 mod failures;
+mod files;
 mod fusion;
 mod levels;
 mod memory;

@@ -37,9 +37,7 @@ fn long_queued_work_does_not_hold_up_an_exit() -> Result<()> {
         y = y.matmul(&w)?;
     }
     device.flush();
-    while std::env::var("LEAVE").unwrap() == "once started" && device.stats().kernels_launched < 2 {
-        std::thread::yield_now();
-    }
+    eventually(|| std::env::var("LEAVE").unwrap() == "at once" || device.stats().kernels_launched >= 2);
     std::mem::forget(y);
     Ok(())
 }
@@ -113,13 +111,14 @@ fn an_isolated_device_takes_its_thread_with_it() -> Result<()> {
             .map(|task| std::fs::read_to_string(task.path().join("comm")));
         names.flatten().filter(|name| matches!(name.trim(), "latens-cpu" | "latens-cuda:0")).count()
     };
+    // The driver's own threads take the name of the worker that starts them.
+    let _shared = Device::auto()?;
+    let before = workers();
     for _ in 0..5 {
         let unread = Tensor::ones([100], DType::F32, &device())? + 1;
-        assert!(workers() >= 2);
+        assert!(workers() > before);
         drop(unread);
     }
-    while workers() > 1 {
-        std::thread::yield_now();
-    }
+    eventually(|| workers() == before);
     Ok(())
 }

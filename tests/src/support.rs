@@ -106,3 +106,10 @@ pub fn resident_bytes() -> Option<usize> {
 pub fn on_small_stack(test: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
     std::thread::Builder::new().stack_size(256 << 10).spawn(test)?.join().unwrap()
 }
+
+/// Waits for something that another thread does. The bound only turns a hang into a failure.
+#[track_caller]
+pub fn eventually(holds: impl Fn() -> bool) {
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
+    assert!((0..60_000).any(|_| holds() || (pause(), false).1), "it never happened");
+}

@@ -25,6 +25,8 @@ pub struct Shared {
     pub counters: Counters,
     /// Nodes that cannot be made again and that only recipes keep alive.
     pub orphans: Mutex<Vec<Weak<Node>>>,
+    /// Held for the microseconds between the answer to a read and the end of its window's bookkeeping.
+    pub settling: Mutex<()>,
     /// Why the worker has stopped, if it has.
     pub broken: OnceLock<Error>,
 }
@@ -82,8 +84,8 @@ impl Device {
     pub fn open(hardware: Hardware) -> Result<Device> {
         let level = variable("LATENS_ASYNC_LEVEL", str::parse)?.unwrap_or_default();
         let limit = variable("LATENS_MEMORY_LIMIT", parse_size)?;
-        let (counters, orphans, broken) = Default::default();
-        let shared = Arc::new(Shared { hardware, counters, orphans, broken });
+        let (counters, orphans, settling, broken) = Default::default();
+        let shared = Arc::new(Shared { hardware, counters, orphans, settling, broken });
         let device = Device::with_front(&shared, worker::spawn(shared.clone())?, Some(Arc::default()));
         if hardware != Hardware::Cpu {
             latens_cuda::watch_thread();
@@ -186,6 +188,7 @@ impl Device {
 
     /// The counters.
     pub fn stats(&self) -> Stats {
+        drop(self.0.shared.settling.lock());
         self.0.shared.counters.snapshot(self.recorder().recorded)
     }
 

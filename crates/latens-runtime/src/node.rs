@@ -10,6 +10,7 @@ use latens_ir::layout::numel;
 use latens_ir::{DType, Dims, Layout, Primitive, Site};
 use latens_plan::{Operand, ValueId};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::failure::{Order, Taint};
 use crate::readback::Readback;
@@ -43,9 +44,9 @@ pub struct State {
 /// Where a node's data comes from, and which recipes need it.
 #[derive(Default)]
 pub struct History {
-    pub upload: Option<Upload>,
+    pub upload: Option<Box<Upload>>,
     pub recipe: Option<Recipe>,
-    pub dependents: Vec<Weak<Node>>,
+    pub dependents: SmallVec<[Weak<Node>; 2]>,
     /// The number of its recipe, in order of recording.
     pub born: u64,
     /// The worker's clock when a step last used it, or 0 if it has never been in memory.
@@ -74,7 +75,7 @@ pub enum Origin {
 pub struct Recipe {
     pub primitive: Primitive,
     pub compute: DType,
-    pub operands: Vec<Operand<Arc<Node>, Box<Layout>>>,
+    pub operands: SmallVec<[Operand<Arc<Node>, Box<Layout>>; 2]>,
     pub site: Site,
     /// The length of the longest chain of recipes that ends here.
     pub depth: u32,

@@ -37,6 +37,14 @@ pub(crate) struct Read {
     pub reply: Sender<Reply>,
 }
 
+impl Read {
+    /// Lets go of the node first, so that the reader finds its own handle to be the last.
+    pub fn answer(self, reply: Reply) {
+        drop(self.node);
+        _ = self.reply.send(reply);
+    }
+}
+
 /// The worker's answer.
 #[derive(Default)]
 pub(crate) struct Reply {

@@ -114,7 +114,8 @@ impl Value {
     fn staged(device: &Device, dtype: DType, shape: &[usize], from: Origin) -> Result<Value> {
         Value::recorded(device, || {
             let mut node = Node::new(shape.into(), dtype);
-            node.state.get_mut().history().upload = Some(Upload { from, site: call::site(), order: Order::next() });
+            node.state.get_mut().history().upload =
+                Some(Box::new(Upload { from, site: call::site(), order: Order::next() }));
             let node = Handle::new(node);
             device.admit().upload(&node);
             node

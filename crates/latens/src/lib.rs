@@ -20,6 +20,7 @@
 mod args;
 mod device;
 mod display;
+pub mod io;
 mod ops;
 mod read;
 mod tensor;

@@ -22,8 +22,7 @@ impl Worker {
             if let Some(missing) = self.pin_inputs(frame, step)? {
                 return Ok(Some(missing));
             }
-            let program = compiled.programs[frame.next].as_ref().map(|program| program.as_ref().map_err(Clone::clone));
-            self.run_step(frame, step, program.transpose()?.map(|program| &**program))?;
+            self.run_step(frame, step, compiled.programs[frame.next].as_ref())?;
             frame.next += 1;
         }
         Ok(None)
@@ -49,7 +48,7 @@ impl Worker {
         Ok(None)
     }
 
-    fn run_step(&mut self, frame: &mut Frame, step: &Step, program: Option<&dyn Program>) -> Result<()> {
+    fn run_step(&mut self, frame: &mut Frame, step: &Step, program: Option<&Result<Box<dyn Program>>>) -> Result<()> {
         let mut outputs = SmallVec::<[Arc<Storage>; 4]>::new();
         for output in &step.outputs {
             let taken = output.takeovers.iter().find_map(|&at| {
@@ -60,6 +59,8 @@ impl Worker {
             outputs.push(taken.map_or_else(|| self.allocate(bytes, Some(frame)), Ok)?);
         }
         if let Some(program) = program {
+            // For a task too large to compile, the failed allocation above has said it better.
+            let program = &**program.as_ref().map_err(Clone::clone)?;
             let workspace = Some(program.workspace()).filter(|&bytes| bytes > 0);
             let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
             launch(frame, step, program, &outputs, workspace.as_deref())?;
@@ -97,7 +98,9 @@ impl Worker {
 
     /// Brings an upload's bytes to the host, or fails its node.
     pub(super) fn receive_upload(&mut self, node: &Node) {
-        let Some(Upload { from, site, order }) = node.state.lock().history().upload.take() else { return };
+        let Some(Upload { from, site, order }) = node.state.lock().history().upload.take().map(|upload| *upload) else {
+            return;
+        };
         let bytes = match from {
             Origin::Host(bytes) => Ok(bytes),
             Origin::Device(readback) => readback.array().map(|array| Box::new(array.bytes) as _).map_err(Taint::from),
@@ -105,7 +108,7 @@ impl Worker {
         };
         let mut state = node.state.lock();
         match bytes {
-            Ok(bytes) => state.history().upload = Some(Upload { from: Origin::Host(bytes), site, order }),
+            Ok(bytes) => state.history().upload = Some(Box::new(Upload { from: Origin::Host(bytes), site, order })),
             Err(failure) => state.taint = failure,
         }
     }
@@ -115,7 +118,7 @@ impl Worker {
         let is_waiting = node.state.lock().history.as_ref().is_some_and(|history| history.upload.is_some());
         let Some(Err(error)) = is_waiting.then(|| self.upload(node, None)) else { return true };
         let mut state = node.state.lock();
-        if let Some(Upload { site, order, .. }) = state.history().upload.take() {
+        if let Some(Upload { site, order, .. }) = state.history().upload.take().map(|upload| *upload) {
             state.taint = self.checks.fail(order, site, error);
         }
         false
@@ -131,7 +134,7 @@ impl Worker {
             self.backend.upload(&*storage.memory, &bytes)?;
         } else {
             let upload = node.state.lock().history().upload.take();
-            let Some(Upload { from: Origin::Host(bytes), .. }) = &upload else {
+            let Some(Upload { from: Origin::Host(bytes), .. }) = upload.as_deref() else {
                 return Err(err!(Internal, "a tensor of shape {:?} has neither data nor a recipe", node.shape));
             };
             self.backend

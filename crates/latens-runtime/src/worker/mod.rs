@@ -13,7 +13,7 @@ mod recipes;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
@@ -136,19 +136,23 @@ impl Worker {
         let uploads: Vec<_> =
             uploads.into_iter().inspect(|node| self.receive_upload(node)).map(|node| Arc::downgrade(&node)).collect();
         let finished = (ops.len() > 0).then(|| self.run_ops(ops, guards));
-        // The transfer starts before the bookkeeping, and the reader hears after it, so that what
-        // it then asks about memory is settled.
-        let early = read.as_ref().filter(|read| read.node.is_resident()).map(|read| self.start_read(read));
-        if let Some(frame) = finished {
-            self.retire(frame);
-        }
-        for node in uploads.iter().filter_map(|node| node.upgrade()) {
-            self.upload_or_fail(&Hold::to(&node));
-        }
-        if let Some(read) = read {
-            let reply = early.unwrap_or_else(|| self.start_read(&read));
-            drop(read.node);
-            _ = read.reply.send(reply);
+        let is_quick = uploads.is_empty() && read.as_ref().is_some_and(|read| read.node.is_resident());
+        match (finished, read) {
+            // The reader hears first, and the bookkeeping overlaps its wait for the device.
+            (Some(frame), Some(read)) if is_quick => {
+                let (reply, shared) = (self.start_read(&read), self.shared.clone());
+                let _settling = shared.settling.lock();
+                read.answer(reply);
+                self.retire(frame);
+            }
+            (finished, read) => {
+                finished.into_iter().for_each(|frame| self.retire(frame));
+                uploads.iter().filter_map(Weak::upgrade).for_each(|node| _ = self.upload_or_fail(&Hold::to(&node)));
+                if let Some(read) = read {
+                    let reply = self.start_read(&read);
+                    read.answer(reply);
+                }
+            }
         }
         self.free_orphans();
         self.checks.poll();

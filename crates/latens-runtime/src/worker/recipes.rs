@@ -70,7 +70,7 @@ impl Worker {
                     Operand::Value(input, Option::map(view, Box::new))
                 }
             };
-            let operands: Vec<_> = operands.into_iter().map(link).collect();
+            let operands: SmallVec<[_; 2]> = operands.into_iter().map(link).collect();
             let first_shape = match operands.first() {
                 Some(Operand::Value(input, view)) => {
                     view.as_ref().map_or(&input.shape[..], |view: &Box<Layout>| &view.shape)

@@ -1,0 +1,1 @@
+//! Tensor files: npy, npz and safetensors.
