@@ -10,6 +10,7 @@ mod math;
 mod matmul;
 mod memory;
 mod scalar_ops;
+mod sequences;
 mod threads;
 mod tile;
 mod walk;
@@ -43,6 +44,7 @@ impl Backend for Cpu {
             Ok(match task {
                 Task::Fused(kernel) => Box::new(fused::Fused::new(kernel, task.footprint())?),
                 Task::Matmul(matmul) => Box::new(matmul::Product::new(matmul, task.footprint())),
+                _ => Box::new(sequences::Sequential { task: task.clone(), footprint: task.footprint() }),
             })
         };
         tasks.iter().map(compile).collect()

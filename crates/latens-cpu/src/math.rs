@@ -1,8 +1,15 @@
 //! Scalar functions written without branches or calls, so that loops over them vectorise.
 
-/// Floor division and its remainder. Dividing by zero gives zero for both.
+/// The integer functions.
 pub trait Whole: Sized {
+    /// Floor division and its remainder. Dividing by zero gives zero for both.
     fn floor_div_rem(self, by: Self) -> (Self, Self);
+    /// The wrapping power. A negative exponent gives the true power, truncated.
+    fn power(self, exponent: Self) -> Self;
+    /// A count that is negative, or no less than the width, shifts every bit out.
+    fn shift_left(self, count: Self) -> Self;
+    fn shift_right(self, count: Self) -> Self;
+    fn magnitude(self) -> Self;
 }
 
 macro_rules! whole {
@@ -15,6 +22,34 @@ macro_rules! whole {
                 }
                 let (quotient, rest) = (self.wrapping_div(by), self.wrapping_rem(by));
                 if rest != 0 && (rest > 0) != (by > 0) { (quotient - 1, rest + by) } else { (quotient, rest) }
+            }
+
+            #[inline(always)]
+            fn power(self, exponent: $T) -> $T {
+                if i64::from(exponent) < 0 && self.magnitude() != 1 {
+                    return 0;
+                }
+                let (mut power, mut square, mut bits): ($T, $T, u64) = (1, self, i64::from(exponent).unsigned_abs());
+                while bits != 0 {
+                    power = if bits & 1 == 1 { power.wrapping_mul(square) } else { power };
+                    (square, bits) = (square.wrapping_mul(square), bits >> 1);
+                }
+                power
+            }
+
+            #[inline(always)]
+            fn shift_left(self, count: $T) -> $T {
+                if (count as u64) < <$T>::BITS.into() { self << count } else { 0 }
+            }
+
+            #[inline(always)]
+            fn shift_right(self, count: $T) -> $T {
+                if (count as u64) < <$T>::BITS.into() { self >> count } else { self >> (<$T>::BITS - 1) >> 1 }
+            }
+
+            #[inline(always)]
+            fn magnitude(self) -> $T {
+                if i64::from(self) < 0 { self.wrapping_neg() } else { self }
             }
         }
     )*};
@@ -35,6 +70,7 @@ pub trait Real: Sized {
     fn vector_exp(self) -> Self;
     fn vector_log(self) -> Self;
     fn vector_tanh(self) -> Self;
+    fn vector_erf(self) -> Self;
 }
 
 /// 1 / k! for k = 2, 3, …
@@ -48,8 +84,52 @@ const fn inverse_factorials<const N: usize>() -> [f64; N] {
     terms
 }
 
+/// The Taylor series of erf(x) / x, in powers of x².
+const fn erf_series<const N: usize>() -> [f64; N] {
+    let (mut terms, mut scale, mut at) = ([0.0; N], std::f64::consts::FRAC_2_SQRT_PI, 0);
+    while at < N {
+        terms[at] = scale / (2 * at + 1) as f64;
+        at += 1;
+        scale /= -(at as f64);
+    }
+    terms
+}
+
+/// Chebyshev fits of erfc(x) exp(x²) on [1, 6], in falling powers of (x - 3) / (x + 3).
+const ERFCX_SHORT: [f64; 9] = [
+    -5.827997089e-04,
+    7.188739705e-04,
+    4.267825563e-03,
+    -2.439343105e-02,
+    7.166591241e-02,
+    -1.501159093e-01,
+    2.456037995e-01,
+    -3.262335602e-01,
+    1.790011512e-01,
+];
+const ERFCX_LONG: [f64; 18] = [
+    -2.5925894581233316e-08,
+    -2.389387463474792e-07,
+    -2.7269500546476834e-07,
+    1.2598817267482604e-06,
+    2.1169509641489688e-06,
+    -7.979817704348727e-06,
+    -1.2860318447907675e-05,
+    6.405673342206844e-05,
+    4.5255298034073955e-05,
+    -0.0005970619586158305,
+    0.0007077464385177353,
+    0.004269136333148302,
+    -0.024392499318655416,
+    0.07166583719797347,
+    -0.15011593650077742,
+    0.2456038017123309,
+    -0.3262335600430372,
+    0.17900115118138996,
+];
+
 macro_rules! real {
-    ($T:ident, $Bits:ty, exp_terms: $exp_terms:literal, log_terms: $log_terms:literal, exp_range: $range:literal) => {
+    ($T:ident, $Bits:ty, exp_terms: $exp_terms:literal, log_terms: $log_terms:literal, exp_range: $range:literal, erf_terms: $erf_terms:literal, erfcx: $erfcx:ident) => {
         const _: () = {
             const MANTISSA: u32 = $T::MANTISSA_DIGITS - 1;
             const BIAS: $Bits = $T::MAX_EXP as $Bits - 1;
@@ -151,10 +231,24 @@ macro_rules! real {
                     let grown = rest.mul_add(scale, scale - 1.0);
                     (grown / (grown + 2.0)).copysign(self)
                 }
+
+                #[inline(always)]
+                fn vector_erf(self) -> $T {
+                    const TERMS: [f64; $erf_terms] = erf_series();
+                    let x = if self.abs() > 6.0 { 6.0 } else { self.abs() };
+                    let (mut near, mut far, u): ($T, $T, $T) = (0.0, 0.0, (x - 3.0) / (x + 3.0));
+                    for at in (0..$erf_terms).rev() {
+                        near = near.mul_add(x * x, TERMS[at] as $T);
+                    }
+                    for term in $erfcx {
+                        far = far.mul_add(u, term as $T);
+                    }
+                    if x < 1.0 { x * near } else { (-x * x).vector_exp().mul_add(-far, 1.0) }.copysign(self)
+                }
             }
         };
     };
 }
 
-real!(f32, i32, exp_terms: 6, log_terms: 4, exp_range: 110.0);
-real!(f64, i64, exp_terms: 12, log_terms: 10, exp_range: 750.0);
+real!(f32, i32, exp_terms: 6, log_terms: 4, exp_range: 110.0, erf_terms: 11, erfcx: ERFCX_SHORT);
+real!(f64, i64, exp_terms: 12, log_terms: 10, exp_range: 750.0, erf_terms: 19, erfcx: ERFCX_LONG);

@@ -36,6 +36,13 @@ macro_rules! numbers {
     ($($all:tt)+) => { integers!($($all)+).or(floats!($($all)+)) };
 }
 
+/// A function that `libm` computes, one element at a time.
+macro_rules! portable {
+    ($dtype:ident, $function:ident, $($operand:ident),+) => {
+        floats!($dtype => T, |$($operand),+| libm::Libm::<T>::$function($($operand),+))
+    };
+}
+
 /// The loop of a lowered op that works in `t`.
 #[rustfmt::skip]
 pub fn map(op: MapOp, t: DType) -> Result<Loop> {
@@ -65,6 +72,35 @@ pub fn map(op: MapOp, t: DType) -> Result<Loop> {
         MapOp::Exp => floats!(t => T, |a| a.vector_exp()),
         MapOp::Log => floats!(t => T, |a| a.vector_log()),
         MapOp::Tanh => floats!(t => T, |a| a.vector_tanh()),
+        MapOp::Abs => integers!(t => T, |a| a.magnitude()).or(floats!(t => T, |a| a.abs())),
+        MapOp::Floor => floats!(t => T, |a| a.floor()),
+        MapOp::Ceil => floats!(t => T, |a| a.ceil()),
+        MapOp::Round => floats!(t => T, |a| a.round_ties_even()),
+        MapOp::Trunc => floats!(t => T, |a| a.trunc()),
+        MapOp::CopySign => floats!(t => T, |a, b| a.copysign(b)),
+        MapOp::ShiftLeft => integers!(t => T, |a, b| a.shift_left(b)),
+        MapOp::ShiftRight => integers!(t => T, |a, b| a.shift_right(b)),
+        MapOp::OrderKey if t == DType::F32 => Some(scalar_loop!(f32, u8 => u32, |a| single_key(a))),
+        MapOp::OrderKey => (t == DType::F64).then_some(scalar_loop!(f64, u8 => i64, |a| double_key(a))),
+        MapOp::Pow => integers!(t => T, |a, b| a.power(b)).or(portable!(t, pow, a, b)),
+        MapOp::Erf => floats!(t => T, |a| a.vector_erf()),
+        MapOp::Expm1 => portable!(t, expm1, a),
+        MapOp::Log1p => portable!(t, log1p, a),
+        MapOp::Log2 => portable!(t, log2, a),
+        MapOp::Log10 => portable!(t, log10, a),
+        MapOp::Sin => portable!(t, sin, a),
+        MapOp::Cos => portable!(t, cos, a),
+        MapOp::Tan => portable!(t, tan, a),
+        MapOp::Asin => portable!(t, asin, a),
+        MapOp::Acos => portable!(t, acos, a),
+        MapOp::Atan => portable!(t, atan, a),
+        MapOp::Sinh => portable!(t, sinh, a),
+        MapOp::Cosh => portable!(t, cosh, a),
+        MapOp::Asinh => portable!(t, asinh, a),
+        MapOp::Acosh => portable!(t, acosh, a),
+        MapOp::Atanh => portable!(t, atanh, a),
+        MapOp::Atan2 => portable!(t, atan2, a, b),
+        MapOp::Hypot => portable!(t, hypot, a, b),
     };
     found.ok_or_else(|| err!(Internal, "the CPU has no {} for {t}", op.name()))
 }
@@ -93,6 +129,18 @@ pub fn cast(from: DType, to: DType) -> Result<Loop> {
         _ => None,
     };
     found.ok_or_else(|| err!(Internal, "the CPU has no cast from {from} to {to}"))
+}
+
+#[inline(always)]
+fn single_key(value: f32) -> u32 {
+    let bits = (value + 0.0).to_bits();
+    if value.is_nan() { u32::MAX } else { bits ^ ((bits.cast_signed() >> 31).cast_unsigned() | 1 << 31) }
+}
+
+#[inline(always)]
+fn double_key(value: f64) -> i64 {
+    let bits = (value + 0.0).to_bits().cast_signed();
+    if value.is_nan() { i64::MAX } else { bits ^ (bits >> 63 & i64::MAX) }
 }
 
 #[inline(always)]

@@ -10,6 +10,8 @@ enum Domain {
     Numbers,
     /// `Bool` and the integers.
     Bits,
+    /// The integers.
+    Whole,
     /// Floats. Anything else is converted to `F32` first.
     Floats,
 }
@@ -18,6 +20,8 @@ enum Domain {
 enum Gives {
     Same,
     Bool,
+    /// An integer that sorts as the float does, with the zeros equal and every NaN last.
+    Key,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,6 +75,34 @@ table! {
     Exp         "exp"           1 Floats  Same Approximate;
     Log         "log"           1 Floats  Same Approximate;
     Tanh        "tanh"          1 Floats  Same Approximate;
+    Abs         "abs"           1 Any     Same Exact;
+    Floor       "floor"         1 Floats  Same Exact;
+    Ceil        "ceil"          1 Floats  Same Exact;
+    Round       "round"         1 Floats  Same Exact;
+    Trunc       "trunc"         1 Floats  Same Exact;
+    CopySign    "copysign"      2 Floats  Same Exact;
+    ShiftLeft   "shift_left"    2 Whole   Same Exact;
+    ShiftRight  "shift_right"   2 Whole   Same Exact;
+    OrderKey    "order_key"     1 Floats  Key  Exact;
+    Pow         "pow"           2 Numbers Same Approximate;
+    Erf         "erf"           1 Floats  Same Approximate;
+    Expm1       "expm1"         1 Floats  Same Approximate;
+    Log1p       "log1p"         1 Floats  Same Approximate;
+    Log2        "log2"          1 Floats  Same Approximate;
+    Log10       "log10"         1 Floats  Same Approximate;
+    Sin         "sin"           1 Floats  Same Approximate;
+    Cos         "cos"           1 Floats  Same Approximate;
+    Tan         "tan"           1 Floats  Same Approximate;
+    Asin        "asin"          1 Floats  Same Approximate;
+    Acos        "acos"          1 Floats  Same Approximate;
+    Atan        "atan"          1 Floats  Same Approximate;
+    Sinh        "sinh"          1 Floats  Same Approximate;
+    Cosh        "cosh"          1 Floats  Same Approximate;
+    Asinh       "asinh"         1 Floats  Same Approximate;
+    Acosh       "acosh"         1 Floats  Same Approximate;
+    Atanh       "atanh"         1 Floats  Same Approximate;
+    Atan2       "atan2"         2 Floats  Same Approximate;
+    Hypot       "hypot"         2 Floats  Same Approximate;
 }
 
 impl MapOp {
@@ -96,6 +128,7 @@ impl MapOp {
         let fits = match domain {
             Domain::Any | Domain::Floats => true,
             Domain::Numbers => dtype.kind() != Kind::Bool,
+            Domain::Whole => dtype.is_integer(),
             Domain::Bits => !dtype.is_float(),
         };
         ensure!(fits, DType, "{} is not defined for {dtype}; cast the operands first", self.name());
@@ -112,6 +145,8 @@ impl MapOp {
         match Self::ROWS[self as usize].3 {
             Gives::Same => compute,
             Gives::Bool => DType::Bool,
+            Gives::Key if compute == DType::F64 => DType::I64,
+            Gives::Key => DType::U32,
         }
     }
 

@@ -3,6 +3,9 @@
 use crate::layout::{broadcast_shapes, check_shape};
 use crate::{DType, Dims, MapOp, Number, Result, ensure};
 
+/// The longest axis that can be sorted.
+const MAX_SORTED: usize = 1 << 31;
+
 /// A set of axes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Axes(u32);
@@ -87,13 +90,28 @@ pub enum Primitive {
     Gather(u8),
     /// `[m, k]` by `[k, n]` floats, both with one leading batch axis or both without.
     Matmul,
+    /// Memory with unspecified contents, for `Put`s to fill.
+    Blank,
+    /// The whole of the first operand's node, with the second operand in the region that the first
+    /// one views.
+    Put,
+    /// The running sum or product along an axis of a contiguous `I64`, `F32` or `F64` operand.
+    Scan(ReduceOp, u8),
+    /// The stable order of each row of contiguous `U32` or `I64` keys, which differ only in this
+    /// many low bits.
+    Argsort(u8),
+    /// The positions of the true elements of a contiguous `Bool` operand, whose number is given.
+    Compact,
+    /// The sums of each row of the first operand between neighbouring `I64` bounds in the second,
+    /// which has one row for each or one for all. Both are contiguous. An empty sum of floats is -0.
+    RangeSum,
 }
 
 impl Primitive {
     /// The shape of the result. `given` is the shape to fill, for an op that has one.
     pub fn shape(self, operands: &[&[usize]], given: Option<&[usize]>) -> Result<Dims> {
         let shape = match (self, operands) {
-            (Self::Map(_) | Self::Iota, _) => {
+            (Self::Map(_) | Self::Iota | Self::Blank, _) => {
                 let mut shapes = given.into_iter().chain(operands.iter().copied());
                 let mut shape = Dims::from_slice(shapes.next().unwrap_or_default());
                 for other in shapes {
@@ -129,6 +147,19 @@ impl Primitive {
             (Self::Matmul, [[batch @ .., m, k], [other @ .., inner, n]]) if batch == other && k == inner => {
                 batch.iter().chain([m, n]).copied().collect()
             }
+            (Self::Put, [region, value]) => {
+                crate::Layout::contiguous(value).broadcast(region)?;
+                given.unwrap_or_default().into()
+            }
+            (Self::Argsort(_), [shape @ [.., len]]) => {
+                ensure!(*len <= MAX_SORTED, Shape, "an axis of {len} is past the limit of 2^31 for sorting");
+                Dims::from_slice(shape)
+            }
+            (Self::Scan(..), [shape]) => Dims::from_slice(shape),
+            (Self::Compact, [_]) => given.unwrap_or_default().into(),
+            (Self::RangeSum, [[rows @ .., _], [.., bounds @ 1..=usize::MAX]]) => {
+                rows.iter().copied().chain([bounds - 1]).collect()
+            }
             _ => return Err(crate::err!(Shape, "shapes {operands:?} do not fit {self:?}")),
         };
         check_shape(&shape)?;
@@ -139,7 +170,13 @@ impl Primitive {
     pub fn result_dtype(self, compute: DType) -> DType {
         match self {
             Self::Map(op) => op.result_dtype(compute),
+            Self::Argsort(_) | Self::Compact => DType::I64,
             _ => compute,
         }
+    }
+
+    /// Whether it can share a kernel with the ops that read it.
+    pub fn fuses(self) -> bool {
+        matches!(self, Self::Map(_) | Self::Iota | Self::Reduce { .. } | Self::Gather(_))
     }
 }

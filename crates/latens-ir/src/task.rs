@@ -2,15 +2,65 @@
 
 use crate::backend::Arguments;
 use crate::kernel::{Action, Kernel};
-use crate::{DType, Result, ensure};
+use crate::{DType, ReduceOp, Result, ensure};
 
-/// One launch.
+/// One launch. But for `Fused`, the buffers and offsets are the operands' and then the result's.
+/// See [`Primitive`](crate::Primitive) for what each does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     /// A generated kernel.
     Fused(Kernel),
-    /// A product of float matrices. The buffers and offsets are those of A, B and the result.
+    /// A product of float matrices.
     Matmul(Matmul),
+    /// A running sum or product.
+    Scan(Scan),
+    /// A stable sort.
+    Argsort(Argsort),
+    /// The positions of true elements.
+    Compact(Compact),
+    /// Sums between bounds.
+    RangeSum(RangeSum),
+}
+
+/// A scan along the middle axis of `[outer, len, inner]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Scan {
+    pub op: ReduceOp,
+    pub dtype: DType,
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+}
+
+/// A sort of each row of `[rows, len]` keys by their low `bits`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Argsort {
+    pub dtype: DType,
+    pub bits: usize,
+    pub rows: usize,
+    pub len: usize,
+}
+
+/// The first `count` positions at which `len` bools are true. Any that are lacking are 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Compact {
+    pub len: usize,
+    pub count: usize,
+}
+
+/// `ranges` sums for each row of `[rows, len]`. Bounds are clamped to the row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct RangeSum {
+    pub dtype: DType,
+    pub rows: usize,
+    pub len: usize,
+    pub ranges: usize,
+    /// Whether all rows have the same bounds.
+    pub shared: bool,
 }
 
 /// `batch` products of `[m, k]` by `[k, n]`, none of them empty, into a row-major result.
@@ -77,6 +127,11 @@ impl Footprint {
         self.0.push(span);
     }
 
+    /// Adds contiguous buffers, each with its dtype and length.
+    fn add_whole(&mut self, buffers: &[(DType, usize)]) {
+        buffers.iter().enumerate().for_each(|(at, (dtype, len))| self.add((at, at, *dtype), [(len, &1)]));
+    }
+
     /// Fails if a launch with `arguments` would leave its buffers.
     pub fn check(&self, arguments: &Arguments) -> Result<()> {
         for span in &self.0 {
@@ -112,6 +167,17 @@ impl Task {
                 footprint.add((0, 0, dtype), [batch, m, k].iter().zip(&a));
                 footprint.add((1, 1, dtype), [batch, k, n].iter().zip(&b));
                 footprint.add((2, 2, dtype), [(&(batch * m * n), &1)]);
+            }
+            &Self::Scan(Scan { dtype, outer, len, inner, .. }) => {
+                footprint.add_whole(&[(dtype, outer * len * inner); 2])
+            }
+            &Self::Argsort(Argsort { dtype, rows, len, .. }) => {
+                footprint.add_whole(&[(dtype, rows * len), (DType::I64, rows * len)])
+            }
+            &Self::Compact(Compact { len, count }) => footprint.add_whole(&[(DType::Bool, len), (DType::I64, count)]),
+            &Self::RangeSum(RangeSum { dtype, rows, len, ranges, shared }) => {
+                let bounds = if shared { ranges + 1 } else { rows * (ranges + 1) };
+                footprint.add_whole(&[(dtype, rows * len), (DType::I64, bounds), (dtype, rows * ranges)]);
             }
         }
         footprint

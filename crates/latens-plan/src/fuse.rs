@@ -72,6 +72,7 @@ pub fn fuse(structure: &Structure, roles: &[Role]) -> Vec<Group> {
     for value in structure.values().filter(|value| roles[value.index()] != Role::Idle) {
         let op = structure.op(value);
         let may_grow = match structure.options.fusion {
+            _ if op.kind == OpKind::Primitive(Primitive::Put) => false,
             Fusion::Full => true,
             Fusion::OneResult => op.demand == Demand::Unseen && readers[value.index()] == 1,
             Fusion::OneOp => false,

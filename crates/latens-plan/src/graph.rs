@@ -134,6 +134,8 @@ pub(crate) struct View {
     pub shape: Dims,
     pub strides: Strides,
     pub aligned: bool,
+    /// The offset of a `Put`'s region that covers most of its base, since the plan copies around it.
+    pub fixed_offset: Option<usize>,
 }
 
 /// How far to fuse. The runtime steps down this list when a kernel fails.
@@ -229,8 +231,8 @@ impl Graph {
         shape: &[usize],
         operands: &[Operand<ValueId, &Layout>],
     ) -> ValueId {
-        let mut args = [Arg::Absent; 3];
-        for (arg, operand) in args.iter_mut().zip(operands) {
+        let (mut args, whole) = ([Arg::Absent; 3], shape);
+        for (index, (arg, operand)) in args.iter_mut().zip(operands).enumerate() {
             *arg = match *operand {
                 Operand::Scalar(bits, dtype) => {
                     self.scalars.push(bits);
@@ -239,7 +241,15 @@ impl Graph {
                 Operand::Value(value, None) => Arg::Whole(value),
                 Operand::Value(value, Some(Layout { shape, strides, offset })) => {
                     let aligned = offset.is_multiple_of(VECTOR);
-                    self.structure.views.push(View { shape: shape.clone(), strides: strides.clone(), aligned });
+                    let fixed_offset =
+                        (index == 0 && kind == OpKind::Primitive(Primitive::Put) && 2 * numel(shape) > numel(whole))
+                            .then_some(*offset);
+                    self.structure.views.push(View {
+                        shape: shape.clone(),
+                        strides: strides.clone(),
+                        aligned,
+                        fixed_offset,
+                    });
                     self.offsets.push(*offset);
                     Arg::View(value, ViewId::new(self.offsets.len() - 1))
                 }

@@ -12,6 +12,7 @@ mod lower;
 mod merge;
 mod role;
 mod steps;
+mod whole;
 
 pub use graph::{Demand, Fusion, Graph, Op, OpKind, Operand, Options, ScalarId, Structure, ValueId, ViewId};
-pub use steps::{Output, Plan, ScalarSource, Step, plan};
+pub use steps::{Output, Plan, ScalarSource, Seed, Step, plan};

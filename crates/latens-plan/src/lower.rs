@@ -1,14 +1,15 @@
-//! Turns a group of ops into a task.
+//! Turns a group of ops into a kernel.
 
 use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
 use latens_ir::layout::numel;
-use latens_ir::task::{Matmul, Task};
+use latens_ir::task::Task;
 use latens_ir::{DType, MapOp, Primitive};
 
 use crate::fuse::Group;
 use crate::graph::{Arg, OpKind, Structure, ValueId, ViewId};
 use crate::role::{Role, walked_layout};
 use crate::steps::{Output, ScalarSource, Step};
+use crate::whole::{seed, whole};
 
 /// The step that runs `group` and writes `results`.
 pub fn lower(structure: &Structure, roles: &[Role], group: &Group, results: &[ValueId]) -> Step {
@@ -22,25 +23,6 @@ pub fn lower(structure: &Structure, roles: &[Role], group: &Group, results: &[Va
             let kernel = Kernel { rows, columns, ..Kernel::default() };
             Lowering { structure, roles, group, kernel, step, registers: Vec::new() }.run()
         }
-    }
-}
-
-fn whole(structure: &Structure, value: ValueId, step: Step) -> Step {
-    let op = structure.op(value);
-    let matrix = |index: usize| {
-        let layout = structure.layout(op.args[index]);
-        match (&layout.shape[..], &layout.strides[..]) {
-            (&[rows, columns], &[row, column]) => ([1, rows, columns], [0, row, column]),
-            (&[count, rows, columns], &[batch, row, column]) => ([count, rows, columns], [batch, row, column]),
-            _ => unreachable!("the shape rule allows two or three axes"),
-        }
-    };
-    let (([batch, m, k], a), ([_, _, n], b)) = (matrix(0), matrix(1));
-    Step {
-        task: Some(Task::Matmul(Matmul { dtype: op.compute, batch, m, n, k, a, b })),
-        inputs: op.reads().collect(),
-        offsets: op.args().map(Arg::view).chain([None]).collect(),
-        ..step
     }
 }
 
@@ -63,13 +45,28 @@ impl Lowering<'_> {
         for at in 0..self.step.outputs.len() {
             let result = self.step.outputs[at].value;
             let value = self.register_of(result).expect("a result is a member");
-            let natural = self.group.domain.natural(numel(self.structure.shape(result)));
-            let level = natural.level();
-            let action =
-                Action::Store { buffer: self.step.inputs.len() + at, access: self.access(natural, None), value };
+            let op = self.structure.op(result);
+            let (place, view) = match op.kind {
+                OpKind::Primitive(Primitive::Put) => (self.walk(result, 0), op.args[0].view()),
+                _ => (self.group.domain.natural(numel(self.structure.shape(result))), None),
+            };
+            let level = place.level();
+            let action = Action::Store { buffer: self.step.inputs.len() + at, access: self.access(place, view), value };
             self.kernel.instructions.push(Instruction { action, dtype: self.structure.op(result).dtype(), level });
         }
         self.offer_takeovers();
+        // A put closes its group, so it is the last output. It may take over its base alone.
+        if let Some(output) = self
+            .step
+            .outputs
+            .last_mut()
+            .filter(|output| self.structure.op(output.value).kind == OpKind::Primitive(Primitive::Put))
+        {
+            let seed = seed(self.structure, output.value, &self.step.inputs);
+            let reads_base = |instruction: &Instruction| matches!(instruction.action, Action::Load { buffer, .. } | Action::Gather { buffer, .. } if buffer == seed.base);
+            output.takeovers = Vec::from_iter((!self.kernel.instructions.iter().any(reads_base)).then_some(seed.base));
+            self.step.seed = Some(seed);
+        }
         Step { task: Some(Task::Fused(self.kernel)), ..self.step }
     }
 
@@ -112,7 +109,11 @@ impl Lowering<'_> {
                 let buffer = self.buffer(op.args[0].value().expect("a gather reads a tensor"));
                 self.emit(Action::Gather { buffer, access, index, len, stride }, op.compute)
             }
-            Primitive::Iota | Primitive::Matmul => unreachable!("{primitive:?} is not fusable"),
+            Primitive::Put => {
+                self.buffer(op.args[0].value().expect("a put has a base"));
+                self.operand(value, 1, op.compute)
+            }
+            _ => unreachable!("{primitive:?} is not fusable"),
         }
     }
 

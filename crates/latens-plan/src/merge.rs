@@ -1,5 +1,7 @@
 //! Merges ops that compute the same value.
 
+use latens_ir::Primitive;
+
 use crate::graph::{Arg, Demand, Graph, OpKind, ValueId};
 
 /// How many earlier readers of an operand are compared with a new one.
@@ -24,7 +26,8 @@ impl Graph {
                 }
             }
             self.structure.ops[value.index()].args = op.args;
-            if !matches!(op.kind, OpKind::Primitive(_)) {
+            // Each blank is about to be overwritten in place.
+            if !matches!(op.kind, OpKind::Primitive(primitive) if primitive != Primitive::Blank) {
                 continue;
             }
             let list = op.reads().max().map_or(count, ValueId::index);

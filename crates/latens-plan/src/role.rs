@@ -10,7 +10,7 @@ use crate::graph::{Arg, Demand, OpKind, Structure, ValueId};
 pub enum Role {
     /// Not at all: it is an input, a repeat, or dead.
     Idle,
-    /// Its result has no elements, so it is only allocated.
+    /// Its result has no elements, or none that are specified, so it is only allocated.
     Blank,
     /// It folds nothing, so every element has these bits.
     Constant(u64),
@@ -62,25 +62,30 @@ fn role(structure: &Structure, value: ValueId) -> Role {
             Primitive::Matmul if folds_nothing() => Role::Constant(0),
             Primitive::Iota => Role::Source,
             Primitive::Map(MapOp::Copy) if matches!(op.args[0], Arg::Scalar(..)) => Role::Source,
-            Primitive::Map(_) | Primitive::Reduce { .. } | Primitive::Gather(_) => Role::Fusable,
-            Primitive::Matmul => Role::Whole,
+            Primitive::Blank => Role::Blank,
+            Primitive::Put if !folds_nothing() => Role::Fusable,
+            _ if primitive.fuses() => Role::Fusable,
+            _ => Role::Whole,
         },
         _ => Role::Idle,
     }
 }
 
-/// The shape that a fused op walks: that of its result, or of its operands for a reduction.
+/// The shape that a fused op walks: that of its result, or of the first operand of a reduction or
+/// a `Put`.
 pub fn walked_shape(structure: &Structure, role: Role, value: ValueId) -> Dims {
     let op = structure.op(value);
     match (role, op.kind) {
-        (Role::Fusable, OpKind::Primitive(Primitive::Reduce { .. })) => structure.layout(op.args[0]).shape,
+        (Role::Fusable, OpKind::Primitive(Primitive::Reduce { .. } | Primitive::Put)) => {
+            structure.layout(op.args[0]).shape
+        }
         _ => Dims::from_slice(structure.shape(value)),
     }
 }
 
 /// Whether operand number `index` of `value` must be in memory, even if a kernel could make it.
 pub fn needs_memory(structure: &Structure, value: ValueId, index: usize) -> bool {
-    index == 0 && matches!(structure.op(value).kind, OpKind::Primitive(Primitive::Gather(_)))
+    index == 0 && matches!(structure.op(value).kind, OpKind::Primitive(Primitive::Gather(_) | Primitive::Put))
 }
 
 /// Where operand number `index` of a fusable op is read, at each point of its [`walked_shape`].

@@ -26,6 +26,8 @@ pub struct Plan {
 pub struct Step {
     /// `None` if the outputs need only be allocated.
     pub task: Option<Task>,
+    /// What comes before the task, if the last output is a `Put`.
+    pub seed: Option<Seed>,
     /// The values that it reads.
     pub inputs: Vec<ValueId>,
     /// The values that it writes.
@@ -38,6 +40,22 @@ pub struct Step {
     pub checks: Vec<ValueId>,
     /// The inputs and outputs that no later step reads.
     pub last_uses: Vec<ValueId>,
+}
+
+/// How a `Put` starts as its base when it cannot take the base's memory over.
+#[derive(Debug)]
+pub struct Seed {
+    /// The base, among the inputs.
+    pub base: usize,
+    /// Kernels from the base to the output, each with its one offset.
+    pub copies: Vec<(Task, usize)>,
+}
+
+impl Step {
+    /// Its task, if it has one, and then its seed's.
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.task.iter().chain(self.seed.iter().flat_map(|seed| &seed.copies).map(|copy| &copy.0))
+    }
 }
 
 /// A value that a step writes.

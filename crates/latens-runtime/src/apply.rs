@@ -51,7 +51,7 @@ impl Value {
                 Input::Value(value) => {
                     let placed = value.placed()?;
                     (shapes[at], all_known) = (placed.shape(), all_known && placed.is_known());
-                    operand(placed, matches!(primitive, Primitive::Map(_)))
+                    operand(placed, matches!((primitive, at), (Primitive::Map(_), _) | (Primitive::Put, 1)))
                 }
             };
         }

@@ -173,6 +173,12 @@ impl Value {
         self.placed().map(Placed::full_layout)
     }
 
+    /// Whether it is all of its node, in row-major order.
+    pub fn fills_node(&self) -> Result<bool> {
+        let Placed { node, view } = self.placed()?;
+        Ok(view.as_ref().is_none_or(|view| view.layout.is_contiguous() && view.layout.numel() == numel(&node.shape)))
+    }
+
     /// Whether its elements are known on the host.
     pub fn is_known(&self) -> bool {
         self.seen().is_some_and(Placed::is_known)

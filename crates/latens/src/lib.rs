@@ -31,6 +31,8 @@ pub use latens_ir::{AsyncError, DType, Error, ErrorKind, Result};
 pub use latens_runtime::{AsyncLevel, Stats};
 pub use ndarray;
 
-pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, TensorData};
+pub use args::SliceItem::NewAxis;
+pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, SliceIndex, SliceItem, SliceRange, TensorData};
 pub use device::Device;
+pub use ops::{Indexing, PadMode, Side, Unique, einsum};
 pub use tensor::Tensor;

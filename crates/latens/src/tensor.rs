@@ -4,6 +4,7 @@ use latens_ir::{Dims, Layout, Primitive, Site, ensure, err};
 use latens_runtime::{Guard, Input, Value};
 use smallvec::SmallVec;
 
+use crate::args::Argument;
 use crate::{DType, Device, Result};
 
 /// An immutable array on a device. It is cheap to clone and can be sent between threads.
@@ -105,9 +106,27 @@ impl Tensor {
         self.0.layout().map(std::borrow::Cow::into_owned)
     }
 
+    /// `other` as a tensor on this one's device. A scalar takes the dtype that it has beside this one.
+    pub(crate) fn beside(&self, other: Argument) -> Result<Tensor> {
+        match other {
+            Argument::Tensor(tensor) => Ok(tensor.clone()),
+            Argument::Scalar(number) => {
+                let dtype = number.promote(self.dtype());
+                let bytes = crate::ops::encode(number, dtype)?.to_le_bytes()[..dtype.size()].to_vec();
+                Value::upload(self.0.device(), dtype, &[], Box::new(bytes)).map(Tensor)
+            }
+        }
+    }
+
     /// The view whose layout `derive` makes from this tensor's.
     pub(crate) fn view(&self, derive: impl FnOnce(&Layout) -> Result<Layout>) -> Result<Tensor> {
         self.0.view(derive(&*self.0.layout()?)?).map(Tensor)
+    }
+}
+
+impl AsRef<Tensor> for Tensor {
+    fn as_ref(&self) -> &Tensor {
+        self
     }
 }
 
@@ -137,6 +156,21 @@ pub(crate) fn op<const N: usize>(
         let result = body(inputs)?.checked()?;
         debug_assert_eq!(result.dtype(), dtype, "{name} promised another dtype");
         Ok(result)
+    })
+}
+
+/// As [`op`], for any number of inputs, at least one, and `M` results.
+#[track_caller]
+pub(crate) fn op_many<const M: usize>(
+    name: &'static str,
+    inputs: &[&Tensor],
+    dtypes: Result<[DType; M]>,
+    body: impl FnOnce(&[Tensor]) -> Result<[Tensor; M]> + Send + 'static,
+) -> Result<[Tensor; M]> {
+    call(name, || {
+        admit(inputs)?;
+        let results = defer(inputs, &[], &dtypes?, |inputs, _| body(inputs).map(Vec::from))?;
+        results.try_into().map_err(|_| err!(Internal, "{name} gave the wrong number of results"))
     })
 }
 
@@ -214,4 +248,10 @@ pub(crate) fn with_axis(shape: &[usize], axis: usize, len: usize) -> Dims {
     let mut shape = Dims::from_slice(shape);
     shape[axis] = len;
     shape
+}
+
+/// An array of what `make` gives for each position, or its first error.
+pub(crate) fn try_array<const N: usize>(make: impl FnMut(usize) -> Result<Tensor>) -> Result<[Tensor; N]> {
+    let tensors = (0..N).map(make).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|at| tensors[at].clone()))
 }

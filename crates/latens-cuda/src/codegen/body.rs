@@ -67,12 +67,9 @@ impl<'a> Body<'a> {
             emit!(self.out, "const Offset base{at} = [&](Count flat) {{ {base} }}(row);");
             let (along, stride) = self.index_map(&kernel.columns, &access.columns, &columns);
             emit!(self.out, "auto at{at} = [&](Count flat) {{ return base{at} + [&] {{ {along} }}(); }};");
-            let linear = is_linear(&kernel.columns, &access.columns);
-            let outer = access.rows.iter().chain(access.columns.iter().rev().skip(1).filter(|_| !linear));
-            let aligned = access.aligned && width.is_power_of_two() && outer.clone().all(|s| s % width as isize == 0);
             self.motions.push(match kernel.columns.last() {
-                Some(inner) if !linear && inner % width != 0 => Motion::Irregular,
-                _ if stride == "1" && aligned && width > 1 => Motion::Packed,
+                Some(inner) if inner % width != 0 && !is_linear(&kernel.columns, &access.columns) => Motion::Irregular,
+                _ if width > 1 && can_pack(kernel, access, width) => Motion::Packed,
                 _ => Motion::Strided(stride),
             });
         }
@@ -305,6 +302,14 @@ impl<'a> Body<'a> {
     fn step(&self, e: usize) -> usize {
         e / self.share.width * self.share.apart + e % self.share.width
     }
+}
+
+/// Whether every group of `width` neighbours is consecutive in memory, and aligned.
+pub fn can_pack(kernel: &Kernel, access: &Access, width: usize) -> bool {
+    let (Some((&1, outer)), Some(inner)) = (access.columns.split_last(), kernel.columns.last()) else { return false };
+    let is_even = |strides: &[isize]| strides.iter().all(|stride| stride % width as isize == 0);
+    let stays_aligned = is_linear(&kernel.columns, &access.columns) || (inner % width == 0 && is_even(outer));
+    access.aligned && width.is_power_of_two() && is_even(&access.rows) && stays_aligned
 }
 
 /// Whether an offset is a multiple of the flat index.

@@ -4,6 +4,7 @@
 mod body;
 mod map;
 mod reduce;
+mod sequences;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -51,5 +52,9 @@ pub fn generate(task: &Task) -> Vec<Generated> {
         Task::Fused(kernel) if kernel.reductions().next().is_some() => vec![reduce::generate(kernel)],
         Task::Fused(kernel) => vec![map::generate(kernel)],
         Task::Matmul(_) => Vec::new(),
+        Task::Scan(scan) => sequences::scan(*scan),
+        Task::Argsort(sort) => sequences::argsort(*sort),
+        Task::Compact(compact) => sequences::compact(*compact),
+        Task::RangeSum(sums) => sequences::range_sum(*sums),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use latens_ir::task::{Argsort, Compact, RangeSum, Scan, Task};
 use latens_ir::{Axes, DType, Layout, MapOp, Primitive, ReduceOp};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId, plan};
 use parking_lot::Mutex;
@@ -86,9 +87,30 @@ fn every_kind_of_kernel_compiles() {
             programs.push(template(dtypes.next().unwrap(), shape, axes));
         }
     }
+    let mut transposed = Program::default();
+    let matrix = transposed.input(DType::F32, &[100, 200]);
+    transposed.apply(
+        Primitive::Map(MapOp::Copy),
+        DType::F32,
+        &[(matrix, Some(&Layout::contiguous(&[100, 200]).permute(&[1, 0])))],
+    );
+    programs.push(transposed);
     let mut sources: BTreeSet<_> = programs.into_iter().flat_map(Program::sources).collect();
     sources.insert(mailbox::POST.into());
-    for mark in ["= fold_down", "= fold_warps", "if (!is_last_block", "typedef u64 Count", "load_pack<4>"] {
+    let mut tasks = vec![Task::Compact(Compact { len: 1 << 30, count: 5 })];
+    for (dtype, op) in [(DType::I64, ReduceOp::Sum), (DType::F32, ReduceOp::Sum), (DType::F64, ReduceOp::Prod)] {
+        tasks.extend(
+            [(5, 1), (5000, 1), (5000, 3)].map(|(len, inner)| Task::Scan(Scan { op, dtype, outer: 2, len, inner })),
+        );
+        tasks.push(Task::RangeSum(RangeSum { dtype, rows: 2, len: 5000, ranges: 7, shared: false }));
+    }
+    for (dtype, bits) in [(DType::U32, 8), (DType::U32, 32), (DType::I64, 64)] {
+        tasks.extend([100, 5000].map(|len| Task::Argsort(Argsort { dtype, bits, rows: 2, len })));
+    }
+    sources.extend(tasks.iter().flat_map(super::generate).map(|kernel| kernel.source));
+    for mark in
+        ["= fold_down", "= fold_warps", "if (!is_last_block", "typedef u64 Count", "load_pack<4>", "const u32 lane ="]
+    {
         assert!(sources.iter().any(|source| source.contains(mark)), "no kernel has `{mark}`");
     }
     // The oldest architecture differs only in scalar ops, which the widest kernels hold.

@@ -4,7 +4,7 @@ use latens_ir::DType;
 
 use super::{Generated, Word};
 
-const PRELUDE: [&str; 3] = [
+pub const PRELUDE: [&str; 3] = [
     include_str!("../kernels/prelude.cu"),
     include_str!("../kernels/scalar_ops.cu"),
     include_str!("../kernels/fold.cu"),

@@ -61,6 +61,45 @@ OP op_sqrt(T a) { return sqrt(a); }
 OP op_exp(T a) { return exp(a); }
 OP op_log(T a) { return log(a); }
 OP op_tanh(T a) { return tanh(a); }
+OP op_abs(T a) { IF_FLOAT return fabs(a); else return a > 0 ? a : op_neg(a); }
+OP op_floor(T a) { return floor(a); }
+OP op_ceil(T a) { return ceil(a); }
+OP op_round(T a) { return rint(a); }
+OP op_trunc(T a) { return trunc(a); }
+OP op_copysign(T a, T b) { return copysign(a, b); }
+OP op_shift_left(T a, T b) { return (u64)b < 8 * sizeof(T) ? WRAP(a) << b : 0; }
+OP op_shift_right(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : a >> (8 * sizeof(T) - 1) >> 1; }
+INLINE u32 op_order_key(f32 a) { const i32 bits = __float_as_int(a + 0.f); return a != a ? ~0u : bits ^ (bits >> 31 | 1u << 31); }
+INLINE i64 op_order_key(f64 a) { const i64 bits = __double_as_longlong(a + 0.); return a != a ? ~0ull >> 1 : bits ^ (u64)(bits >> 63) >> 1; }
+// For integers, a negative exponent gives the true power, truncated.
+OP op_pow(T a, T b) {
+  IF_FLOAT {
+    return pow(a, b);
+  } else {
+    if ((i64)b < 0 && op_abs(a) != 1) return 0;
+    T power = 1;
+    for (u64 bits = op_abs((i64)b); bits != 0; bits >>= 1, a = op_mul(a, a)) power = bits & 1 ? op_mul(power, a) : power;
+    return power;
+  }
+}
+OP op_erf(T a) { return erf(a); }
+OP op_expm1(T a) { return expm1(a); }
+OP op_log1p(T a) { return log1p(a); }
+OP op_log2(T a) { return log2(a); }
+OP op_log10(T a) { return log10(a); }
+OP op_sin(T a) { return sin(a); }
+OP op_cos(T a) { return cos(a); }
+OP op_tan(T a) { return tan(a); }
+OP op_asin(T a) { return asin(a); }
+OP op_acos(T a) { return acos(a); }
+OP op_atan(T a) { return atan(a); }
+OP op_sinh(T a) { return sinh(a); }
+OP op_cosh(T a) { return cosh(a); }
+OP op_asinh(T a) { return asinh(a); }
+OP op_acosh(T a) { return acosh(a); }
+OP op_atanh(T a) { return atanh(a); }
+OP op_atan2(T a, T b) { return atan2(a, b); }
+OP op_hypot(T a, T b) { return hypot(a, b); }
 
 // Floats go to integers by truncating and saturating, with NaN as 0.
 template <class To, class T> INLINE To convert(T a) {

@@ -22,7 +22,7 @@ impl Worker {
             if let Some(missing) = self.pin_inputs(frame, step)? {
                 return Ok(Some(missing));
             }
-            self.run_step(frame, step, compiled.programs[frame.next].as_ref())?;
+            self.run_step(frame, step, &compiled.programs[frame.next])?;
             frame.next += 1;
         }
         Ok(None)
@@ -48,7 +48,7 @@ impl Worker {
         Ok(None)
     }
 
-    fn run_step(&mut self, frame: &mut Frame, step: &Step, program: Option<&Result<Box<dyn Program>>>) -> Result<()> {
+    fn run_step(&mut self, frame: &mut Frame, step: &Step, programs: &[Result<Box<dyn Program>>]) -> Result<()> {
         let mut outputs = SmallVec::<[Arc<Storage>; 4]>::new();
         for output in &step.outputs {
             let taken = output.takeovers.iter().find_map(|&at| {
@@ -58,11 +58,28 @@ impl Worker {
             let bytes = frame.ops.graph.structure.bytes(output.value);
             outputs.push(taken.map_or_else(|| self.allocate(bytes, Some(frame)), Ok)?);
         }
-        if let Some(program) = program {
-            // For a task too large to compile, the failed allocation above has said it better.
-            let program = &**program.as_ref().map_err(Clone::clone)?;
-            let workspace = Some(program.workspace()).filter(|&bytes| bytes > 0);
-            let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
+        // For a task too large to compile, a failed allocation above has said it better.
+        let programs = programs.iter().map(|program| program.as_deref().map_err(Clone::clone));
+        let programs = programs.collect::<Result<SmallVec<[_; 4]>>>()?;
+        let (task, copies) = programs.split_at(usize::from(step.task.is_some()));
+        let workspace = task.first().map(|program| program.workspace()).filter(|&bytes| bytes > 0);
+        let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
+        if let (Some(seed), Some(target)) = (&step.seed, outputs.last())
+            && let Some(base) = frame.pinned[seed.base].as_ref().filter(|base| !Arc::ptr_eq(base, target))
+        {
+            let buffers = &[&*base.memory, &*target.memory];
+            for (program, &(_, offset)) in copies.iter().zip(&seed.copies) {
+                program.launch(&Arguments {
+                    buffers,
+                    offsets: &[offset],
+                    scalars: &[],
+                    statuses: &[],
+                    workspace: None,
+                })?;
+                self.shared.counters.kernels_launched.add(1);
+            }
+        }
+        if let Some(&program) = task.first() {
             launch(frame, step, program, &outputs, workspace.as_deref())?;
             self.shared.counters.kernels_launched.add(1);
         }

@@ -19,8 +19,8 @@ const COUNTED_KERNELS: usize = 1 << 16;
 #[derive(Default)]
 pub struct Compiled {
     pub plan: Plan,
-    /// One for each step that has a task.
-    pub programs: Vec<Option<Result<Box<dyn Program>>>>,
+    /// Those of each step's tasks.
+    pub programs: Vec<Vec<Result<Box<dyn Program>>>>,
     /// The bytes that the steps write.
     pub written_bytes: usize,
 }
@@ -54,7 +54,7 @@ impl Plans {
 
     fn compile(&mut self, structure: &Structure, backend: &mut dyn Backend, counters: &Counters) -> Compiled {
         let plan = plan(structure);
-        let tasks: Vec<_> = plan.steps.iter().filter_map(|step| step.task.as_ref()).collect();
+        let tasks: Vec<_> = plan.steps.iter().flat_map(|step| step.tasks()).collect();
         let programs = backend.compile(&tasks);
         if self.kernels.len() > COUNTED_KERNELS {
             self.kernels.clear();
@@ -63,7 +63,7 @@ impl Plans {
         counters.kernels_compiled.add(hashes.filter(|&hash| self.kernels.insert(hash)).count());
         let mut programs = programs.into_iter();
         Compiled {
-            programs: plan.steps.iter().map(|step| step.task.as_ref().and_then(|_| programs.next())).collect(),
+            programs: plan.steps.iter().map(|step| programs.by_ref().take(step.tasks().count()).collect()).collect(),
             written_bytes: plan.steps.iter().flat_map(|step| &step.outputs).map(|out| structure.bytes(out.value)).sum(),
             plan,
         }

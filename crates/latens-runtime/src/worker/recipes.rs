@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use latens_ir::{Layout, Primitive};
+use latens_ir::Layout;
 use latens_plan::{Demand, OpKind, Operand, Plan, ValueId};
 use smallvec::SmallVec;
 
@@ -110,7 +110,7 @@ impl Worker {
             if node.is_resident() || total > FRAME_RECIPES || (evicts && self.is_worth_writing(node)) {
                 continue;
             }
-            let fuses = |(_, recipe): &(Arc<Node>, Recipe)| recipe.primitive != Primitive::Matmul;
+            let fuses = |(_, recipe): &(Arc<Node>, Recipe)| recipe.primitive.fuses();
             if let Some(missing) =
                 missing_ancestors(node, SPLICED_RECIPES).filter(|m| !m.is_empty() && m.iter().all(fuses))
             {

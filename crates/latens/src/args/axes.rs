@@ -38,6 +38,16 @@ pub struct AxisList {
 }
 
 impl AxisList {
+    /// Whether this is `..`.
+    pub fn is_all(&self) -> bool {
+        self.axes.is_none()
+    }
+
+    /// The same axes, kept with length 1 or not.
+    pub fn keeping(&self, keep: bool) -> AxisList {
+        AxisList { keep, ..self.clone() }
+    }
+
     /// Their positions among `rank` axes, in the order given.
     pub fn among(&self, rank: usize) -> Result<Dims> {
         let Some(axes) = &self.axes else { return Ok((0..rank).collect()) };

@@ -4,12 +4,15 @@ mod axes;
 mod data;
 mod element;
 mod shape;
+mod slice;
 
-pub(crate) use axes::AxisList;
 pub use axes::{Axes, Axis, Keep};
+pub(crate) use axes::{AxisList, AxisNumber};
 pub use data::TensorData;
 pub(crate) use data::into_bytes;
 pub(crate) use element::Argument;
 pub use element::{Element, Operand, Scalar};
 pub use shape::NewShape;
 pub(crate) use shape::{ShapeSource, resolve_shape};
+pub(crate) use slice::select_region;
+pub use slice::{SliceIndex, SliceItem, SliceRange};

@@ -39,6 +39,40 @@ impl Tensor {
         log = Log;
         /// The hyperbolic tangent.
         tanh = Tanh;
+        /// The error function.
+        erf = Erf;
+        /// `exp(x) - 1`, accurate near 0.
+        expm1 = Expm1;
+        /// `log(1 + x)`, accurate near 0.
+        log1p = Log1p;
+        /// The logarithm to base 2.
+        log2 = Log2;
+        /// The logarithm to base 10.
+        log10 = Log10;
+        /// The sine of radians.
+        sin = Sin;
+        /// The cosine of radians.
+        cos = Cos;
+        /// The tangent of radians.
+        tan = Tan;
+        /// The inverse sine.
+        asin = Asin;
+        /// The inverse cosine.
+        acos = Acos;
+        /// The inverse tangent.
+        atan = Atan;
+        /// The hyperbolic sine.
+        sinh = Sinh;
+        /// The hyperbolic cosine.
+        cosh = Cosh;
+        /// The inverse hyperbolic sine.
+        asinh = Asinh;
+        /// The inverse hyperbolic cosine.
+        acosh = Acosh;
+        /// The inverse hyperbolic tangent.
+        atanh = Atanh;
+        /// The absolute value, in the same dtype.
+        abs = Abs;
     }
 
     binary! {
@@ -60,6 +94,16 @@ impl Tensor {
         gt = Lt(1, 0);
         /// `self >= other`, as `Bool`.
         ge = Le(1, 0);
+        /// The angle of the point (`other`, `self`).
+        atan2 = Atan2(0, 1);
+        /// `sqrt(self² + other²)`, without overflow on the way.
+        hypot = Hypot(0, 1);
+        /// The size of `self` with the sign of `other`.
+        copysign = CopySign(0, 1);
+        /// Integers shifted left. A count that is negative or past the width gives 0.
+        shift_left = ShiftLeft(0, 1);
+        /// Integers shifted right, keeping their sign.
+        shift_right = ShiftRight(0, 1);
     }
 
     /// `if_true` where this `Bool` tensor is true, and `if_false` elsewhere.

@@ -1,10 +1,15 @@
 //! Picking elements by index.
 
-use latens_ir::{Primitive, ensure, err};
+use latens_ir::layout::{MAX_RANK, broadcast_shapes};
+use latens_ir::{MapOp, Primitive, ensure, err};
 use latens_runtime::Guard;
 
+use super::make::iota;
+use super::reduce::accumulator;
+use super::search::search;
+use super::sort::sort_keys;
 use crate::tensor::{Apply, op, with_axis};
-use crate::{Axis, DType, Result, Tensor};
+use crate::{Axis, DType, Keep, Result, Side, Tensor};
 
 /// Indexing by tensors. A negative index counts from the end. Indices are checked on the device,
 /// and a bad one fails the result with kind [`Index`](crate::ErrorKind::Index).
@@ -30,31 +35,129 @@ impl Tensor {
                 Shape,
                 "the index has shape {given:?}, but {shape:?} along axis {axis} needs {needed:?}"
             );
-            gather(x, index, &index.expand_dims(axis)?, axis)?.reshaped(given)
+            x.take_along_axis(&index.expand_dims(axis)?, axis)?.reshaped(given)
+        })
+    }
+
+    /// Picks along `axis`. The result has the index's axes in place of that one.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// let device = Device::auto()?;
+    /// let (table, ids) = (Tensor::new([[1, 2], [3, 4]], &device)?, Tensor::new([1, -2, 1], &device)?);
+    /// assert_eq!(table.take(&ids, 0)?.to_vec::<i32>()?, [3, 4, 1, 2, 3, 4]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn take(&self, index: &Tensor, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        op("take", [self, index], indexed_dtype(self, index), move |[x, index]| {
+            let (shape, given, axis) = (x.shape()?, index.shape()?, axis.among(x.ndim()?)?);
+            let around = |middle: &[usize], before: &[usize], after: &[usize]| [before, middle, after].concat();
+            let (before, after, ones) = (&shape[..axis], &shape[axis + 1..], [1; MAX_RANK]);
+            let middle = if given.is_empty() { &[1] } else { given };
+            let source = x.reshaped(&around(&with_axis(&ones[..middle.len()], 0, shape[axis]), before, after))?;
+            let spread = index.reshaped(&around(middle, &ones[..before.len()], &ones[..after.len()]))?;
+            checked(index, axis, shape[axis], |guard| gather(&source, &spread, axis, Some(guard)))?
+                .reshaped(&around(given, before, after))
+        })
+    }
+
+    /// Picks along `axis` at an index of the same rank. Their other axes broadcast.
+    #[track_caller]
+    pub fn take_along_axis(&self, index: &Tensor, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        op("take_along_axis", [self, index], indexed_dtype(self, index), move |[x, index]| {
+            let axis = axis.among(x.ndim()?)?;
+            checked(index, axis, x.shape()?[axis], |guard| gather(x, index, axis, Some(guard)))
+        })
+    }
+
+    /// The tensor with each of `values` added at its index along `axis`. Values that share an index
+    /// are summed in a fixed order, so the bits are the same on every run.
+    ///
+    /// The index has the tensor's rank, as for [`take_along_axis`](Self::take_along_axis), or is a
+    /// vector that serves every position of the other axes. `values` broadcasts to what it picks.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// let device = Device::auto()?;
+    /// let (index, values) = (Tensor::new([2, 0, 2, 2], &device)?, Tensor::new([1, 2, 3, 4], &device)?);
+    /// assert_eq!(Tensor::zeros([3], DType::I32, &device)?.scatter_add(&index, &values, 0)?.to_vec::<i32>()?, [2, 0, 8]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn scatter_add(&self, index: &Tensor, values: &Tensor, axis: impl Axis) -> Result<Tensor> {
+        let (axis, dtype) = (axis.number(), self.dtype().promote(values.dtype()));
+        op(
+            "scatter_add",
+            [self, index, values],
+            indexed_dtype(self, index).map(|_| dtype),
+            move |[x, index, values]| {
+                let (shape, given, axis) = (x.shape()?, index.shape()?, axis.among(x.ndim()?)?);
+                ensure!(
+                    given.len() == 1 || given.len() == shape.len(),
+                    Shape,
+                    "an index of shape {given:?} does not fit shape {shape:?}"
+                );
+                let (len, count) = (shape[axis], given[if given.len() == 1 { 0 } else { axis }]);
+                ensure!(len < 1 << 32, Shape, "an axis of {len} is past the limit of 2^32 - 1 for scatter_add");
+                let picked = with_axis(shape, axis, count);
+                let keys = match given.len() {
+                    1 => index.reshaped(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, count))?,
+                    _ => index.broadcast_to(&picked)?.moveaxis(axis, -1)?,
+                };
+                // Sorting brings the values of each index together, and each is then a range to sum.
+                let keys = keys.lt(0)?.select(keys.cast(DType::I64)? + len, &keys)?.cast(DType::U32)?.contiguous()?;
+                let order = sort_keys(&keys, usize::BITS - len.leading_zeros())?;
+                let targets = iota(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, len + 1), x.device())?;
+                let bounds = search(&gather(&keys, &order, shape.len() - 1, None)?, &targets, Side::Left)?;
+                let wide = accumulator(dtype).widened();
+                let sorted = gather(&values.broadcast_to(&picked)?.moveaxis(axis, -1)?, &order, shape.len() - 1, None)?
+                    .cast(wide)?;
+                let sums = checked(index, axis, len, |guard| {
+                    Apply::new(Primitive::RangeSum, wide).guarded(guard).on(&[&sorted, &bounds])
+                })?;
+                (x + sums.moveaxis(-1, axis)?).cast(dtype)
+            },
+        )
+    }
+
+    /// For these indices, a new last axis of `classes` that is 1 at the index and 0 elsewhere.
+    #[track_caller]
+    pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Tensor> {
+        op("one_hot", [self], indexed_dtype(self, self).map(|_| dtype), move |[index]| {
+            let all = iota(&[classes], index.device())?;
+            let wanted = index.lt(0)?.select(index.cast(DType::I64)? + classes, index)?.expand_dims(-1)?;
+            let is_it =
+                |guard: Guard| Apply::new(Primitive::Map(MapOp::Eq), DType::I64).guarded(guard).on(&[&wanted, &all]);
+            checked(index, index.ndim()?, classes, is_it)?.cast(dtype)
         })
     }
 }
 
 /// The dtype of `x`, once `index` has proved to be one.
-pub fn indexed_dtype(x: &Tensor, index: &Tensor) -> Result<DType> {
+fn indexed_dtype(x: &Tensor, index: &Tensor) -> Result<DType> {
     ensure!(index.dtype().is_integer(), DType, "an index must be of integers, not {}; cast it first", index.dtype());
     Ok(x.dtype())
 }
 
 /// Calls `record` with the check that all of `index` is within `axis`, whose length is `len`.
-pub fn checked<T>(index: &Tensor, axis: usize, len: usize, record: impl FnOnce(Guard) -> Result<T>) -> Result<T> {
+fn checked<T>(index: &Tensor, axis: usize, len: usize, record: impl FnOnce(Guard) -> Result<T>) -> Result<T> {
     let bad = (index.lt(-(len as i64))? | index.ge(len)?).checked()?;
     let describe = move |index| err!(Index, "index {index} is out of range for axis {axis} of length {len}");
     record(Guard { bad: &bad.0, payload: &index.0, describe: Box::new(describe) })
 }
 
-/// Picks from `x` along `axis` at `spread`, which is a view of `index` with the result's shape.
-pub fn gather(x: &Tensor, index: &Tensor, spread: &Tensor, axis: usize) -> Result<Tensor> {
-    let len = x.shape()?[axis];
+/// Picks from `x` along `axis`. `index` has the same rank, and their other axes broadcast.
+pub fn gather(x: &Tensor, index: &Tensor, axis: usize, guard: Option<Guard>) -> Result<Tensor> {
+    let (shape, given) = (x.shape()?, index.shape()?);
+    let common =
+        (shape.len() == given.len()).then(|| broadcast_shapes(&with_axis(shape, axis, 1), given).ok()).flatten();
+    let common = common
+        .ok_or_else(|| err!(Shape, "an index of shape {given:?} does not fit shape {shape:?} along axis {axis}"))?;
     // A bad index picks the first element, so there must be one.
-    let x = if len == 0 { &x.sum(crate::Keep(axis))?.cast(x.dtype())? } else { x };
-    debug_assert_eq!(with_axis(x.shape()?, axis, 0), with_axis(spread.shape()?, axis, 0));
-    checked(index, axis, len, |guard| {
-        Apply::new(Primitive::Gather(axis as u8), x.dtype()).guarded(guard).on(&[x, spread])
-    })
+    let x = if shape[axis] == 0 { &x.sum(Keep(axis))?.cast(x.dtype())? } else { x };
+    let operands = [&x.broadcast_to(with_axis(&common, axis, shape[axis].max(1)))?, &index.broadcast_to(&common)?];
+    guard.into_iter().fold(Apply::new(Primitive::Gather(axis as u8), x.dtype()), Apply::guarded).on(&operands)
 }

@@ -3,13 +3,23 @@
 use std::ops::Range;
 
 use latens_ir::layout::{MAX_ELEMENTS, check_shape};
-use latens_ir::{MapOp, Number, Primitive, ensure};
+use latens_ir::{MapOp, Number, Primitive, ensure, err};
 use latens_runtime::{Input, Value};
 
 use super::map::encode;
 use crate::args::into_bytes;
-use crate::tensor::{Apply, call, op};
+use crate::tensor::{Apply, call, op, op_many, try_array, with_axis};
 use crate::{DType, Device, Element, Result, Scalar, Tensor, TensorData};
+
+/// The order of a [`meshgrid`](Tensor::meshgrid)'s axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Indexing {
+    /// NumPy's `xy`: the first two vectors swap axes.
+    Cartesian,
+    /// NumPy's `ij`: vector `i` runs along axis `i`.
+    Matrix,
+}
 
 /// Making tensors.
 impl Tensor {
@@ -111,7 +121,67 @@ impl Tensor {
     /// The `n` × `n` identity matrix.
     #[track_caller]
     pub fn eye(n: usize, dtype: DType, device: &Device) -> Result<Tensor> {
-        call("eye", || diagonals(n, n, device)?.eq(0)?.cast(dtype))
+        call("eye", || Tensor::eye_with([n, n], 0, dtype, device))
+    }
+
+    /// A matrix with ones on diagonal `k`, which is above the main one if it is positive.
+    #[track_caller]
+    pub fn eye_with([rows, columns]: [usize; 2], k: i64, dtype: DType, device: &Device) -> Result<Tensor> {
+        call("eye_with", || diagonals(rows, columns, device)?.eq(k)?.cast(dtype))
+    }
+
+    /// `count` evenly spaced floats from `start` to `end`, both included.
+    #[track_caller]
+    pub fn linspace(
+        start: impl Scalar,
+        end: impl Scalar,
+        count: usize,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let (start, end) = (start.to_number().to_f64(), end.to_number().to_f64());
+        call("linspace", || {
+            ensure!(dtype.is_float(), DType, "evenly spaced values need a float dtype, not {dtype}");
+            ensure!((end - start).is_finite(), InvalidArgument, "cannot space values from {start} to {end}");
+            let (positions, last) = (iota(&[count], device)?, count.saturating_sub(1).max(1));
+            positions
+                .eq(last)?
+                .select(end, positions.cast(DType::F64)? * ((end - start) / last as f64) + start)?
+                .cast(dtype)
+        })
+    }
+
+    /// Each vector repeated to fill the grid that they span. The results are views.
+    #[track_caller]
+    pub fn meshgrid<const N: usize>(vectors: [&Tensor; N], indexing: Indexing) -> Result<[Tensor; N]> {
+        if N == 0 {
+            return Ok(vectors.map(Tensor::clone));
+        }
+        op_many("meshgrid", &vectors, Ok(vectors.map(Tensor::dtype)), move |vectors| {
+            let axis = |at: usize| if indexing == Indexing::Cartesian && N > 1 && at < 2 { 1 - at } else { at };
+            let shape = (0..N).map(|at| Ok(vectors[axis(at)].dims::<1>()?[0])).collect::<Result<Vec<_>>>()?;
+            try_array(|at| vectors[at].reshaped(&with_axis(&[1; N], axis(at), shape[axis(at)]))?.broadcast_to(&shape))
+        })
+    }
+
+    /// Zeroes what is above diagonal `k` of the last two axes.
+    #[track_caller]
+    pub fn tril(&self, k: i64) -> Result<Tensor> {
+        op("tril", [self], Ok(self.dtype()), move |[x]| x.diagonals()?.le(k)?.select(x, false))
+    }
+
+    /// Zeroes what is below diagonal `k` of the last two axes.
+    #[track_caller]
+    pub fn triu(&self, k: i64) -> Result<Tensor> {
+        op("triu", [self], Ok(self.dtype()), move |[x]| x.diagonals()?.ge(k)?.select(x, false))
+    }
+
+    fn diagonals(&self) -> Result<Tensor> {
+        let shape = self.shape()?;
+        let [.., rows, columns] = *shape else { return Err(err!(Shape, "shape {shape:?} is no matrix")) };
+        // Views of positions cost a kernel nothing, where a mask would have to be stored and read.
+        let spread = |axis: &[usize]| iota(axis, self.device())?.broadcast_to(shape);
+        Ok(spread(&[columns])? - spread(&[rows, 1])?)
     }
 }
 
@@ -126,7 +196,7 @@ pub fn iota(shape: &[usize], device: &Device) -> Result<Tensor> {
 }
 
 /// Column minus row, for each element of a matrix.
-pub fn diagonals(rows: usize, columns: usize, device: &Device) -> Result<Tensor> {
+fn diagonals(rows: usize, columns: usize, device: &Device) -> Result<Tensor> {
     check_shape(&[rows, columns])?;
     Ok(iota(&[columns], device)? - iota(&[rows, 1], device)?)
 }

@@ -5,7 +5,7 @@ use latens_ir::task::Matmul;
 use latens_ir::{Dims, Layout, Primitive, ReduceOp, ensure};
 
 use crate::tensor::{Apply, op};
-use crate::{DType, Result, Tensor};
+use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// Products. The result has the promoted dtype; 16-bit floats are accumulated as `F32`.
 impl Tensor {
@@ -48,10 +48,52 @@ impl Tensor {
             dot_last_axis(a, b, dtype)
         })
     }
+
+    /// The inner products along `axis` of two tensors, whose other axes broadcast.
+    #[track_caller]
+    pub fn vecdot(&self, other: &Tensor, axis: impl Axis) -> Result<Tensor> {
+        let (axis, dtype) = (axis.number(), self.dtype().promote(other.dtype()));
+        op("vecdot", [self, other], Ok(dtype), move |[a, b]| {
+            let last = |x: &Tensor| x.moveaxis(axis.among(x.ndim()?)?, -1);
+            let (left, right) = (last(a)?, last(b)?);
+            ensure!(
+                left.shape()?.last() == right.shape()?.last(),
+                Shape,
+                "shapes {:?} and {:?} differ along that axis",
+                a.shape()?,
+                b.shape()?
+            );
+            let [left, right] = Tensor::broadcast_arrays([&left, &right])?;
+            dot_last_axis(&left, &right, dtype)
+        })
+    }
+
+    /// Sums products over `axes` of this tensor paired with `other_axes` of `other`. The result has
+    /// this tensor's other axes, and then `other`'s.
+    #[track_caller]
+    pub fn tensordot(&self, other: &Tensor, axes: impl Axes, other_axes: impl Axes) -> Result<Tensor> {
+        let (axes, other_axes) = (axes.list(), other_axes.list());
+        op("tensordot", [self, other], Ok(self.dtype().promote(other.dtype())), move |[a, b]| {
+            let (axes, other_axes) = (axes.among(a.ndim()?)?, other_axes.among(b.ndim()?)?);
+            let lens = |x: &Tensor, axes: &[usize]| {
+                x.shape().map(|shape| axes.iter().map(|&axis| shape[axis]).collect::<Dims>())
+            };
+            let (summed, other_summed) = (lens(a, &axes)?, lens(b, &other_axes)?);
+            ensure!(summed == other_summed, Shape, "the paired axes have lengths {summed:?} and {other_summed:?}");
+            let rest = |x: &Tensor, axes: &[usize]| {
+                x.ndim().map(|rank| (0..rank).filter(|axis| !axes.contains(axis)).collect::<Dims>())
+            };
+            let (kept, other_kept) = (rest(a, &axes)?, rest(b, &other_axes)?);
+            let (rows, columns) = (lens(a, &kept)?, lens(b, &other_kept)?);
+            let left = a.permute([kept, axes].concat())?.reshaped(&[numel(&rows), numel(&summed)])?;
+            let right = b.permute([other_axes, other_kept].concat())?.reshaped(&[numel(&summed), numel(&columns)])?;
+            left.matmul(&right)?.reshaped(&[rows, columns].concat())
+        })
+    }
 }
 
 /// The inner products along the last axis of two tensors of one shape.
-pub fn dot_last_axis(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+fn dot_last_axis(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     let reduce = Primitive::Reduce { op: ReduceOp::Dot, axes: [a.ndim()? - 1].into_iter().collect(), keep: false };
     match dtype {
         DType::Bool => Apply::new(reduce, DType::I64).on(&[a, b])?.cast(dtype),

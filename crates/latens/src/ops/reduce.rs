@@ -1,10 +1,10 @@
 //! Reductions.
 
-use latens_ir::{Primitive, ReduceOp};
+use latens_ir::{Primitive, ReduceOp, ensure};
 
-use crate::args::AxisList;
-use crate::tensor::{Apply, op};
-use crate::{Axes, DType, Result, Tensor};
+use crate::args::{AxisList, AxisNumber};
+use crate::tensor::{Apply, call, op};
+use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// Reductions. Each takes an axis, several, `..` for all, or [`Keep`](crate::Keep) around those.
 /// 16-bit floats are accumulated as `F32`.
@@ -52,8 +52,92 @@ impl Tensor {
         })
     }
 
+    /// The product. Integers and bools give `I64`.
     #[track_caller]
-    pub(crate) fn reduction(&self, name: &'static str, by: ReduceOp, dtype: DType, axes: AxisList) -> Result<Tensor> {
+    pub fn prod(&self, axes: impl Axes) -> Result<Tensor> {
+        self.reduction("prod", ReduceOp::Prod, accumulator(self.dtype()), axes.list())
+    }
+
+    /// Whether any element is not zero.
+    #[track_caller]
+    pub fn any(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("any", [self], Ok(DType::Bool), move |[x]| match x.count_along(&axes)? {
+            0 => x.count_nonzero(axes)?.gt(0),
+            _ => fold(ReduceOp::Max, DType::Bool, &[x], &axes),
+        })
+    }
+
+    /// Whether no element is zero.
+    #[track_caller]
+    pub fn all(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("all", [self], Ok(DType::Bool), move |[x]| Ok(!x.logical_not()?.any(axes)?))
+    }
+
+    /// The number of elements that are not zero, as `I64`.
+    #[track_caller]
+    pub fn count_nonzero(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("count_nonzero", [self], Ok(DType::I64), move |[x]| x.cast(DType::Bool)?.sum(axes))
+    }
+
+    /// The variance, dividing by the number of elements.
+    #[track_caller]
+    pub fn var(&self, axes: impl Axes) -> Result<Tensor> {
+        call("var", || self.var_with(axes, 0.0))
+    }
+
+    /// The variance, dividing by the number of elements less `correction`: 1 for a sample's.
+    #[track_caller]
+    pub fn var_with(&self, axes: impl Axes, correction: f64) -> Result<Tensor> {
+        let (axes, dtype) = (axes.list(), self.dtype().or_float());
+        op("var_with", [self], Ok(dtype), move |[x]| x.wide_variance(&axes, correction)?.cast(dtype))
+    }
+
+    /// The standard deviation, dividing by the number of elements.
+    #[track_caller]
+    pub fn std(&self, axes: impl Axes) -> Result<Tensor> {
+        call("std", || self.std_with(axes, 0.0))
+    }
+
+    /// The root of [`var_with`](Self::var_with).
+    #[track_caller]
+    pub fn std_with(&self, axes: impl Axes, correction: f64) -> Result<Tensor> {
+        let (axes, dtype) = (axes.list(), self.dtype().or_float());
+        op("std_with", [self], Ok(dtype), move |[x]| x.wide_variance(&axes, correction)?.sqrt()?.cast(dtype))
+    }
+
+    /// The running sum along `axis`. Integers and bools give `I64`.
+    #[track_caller]
+    pub fn cumsum(&self, axis: impl Axis) -> Result<Tensor> {
+        self.scan("cumsum", ReduceOp::Sum, axis.number())
+    }
+
+    /// The running product along `axis`. Integers and bools give `I64`.
+    #[track_caller]
+    pub fn cumprod(&self, axis: impl Axis) -> Result<Tensor> {
+        self.scan("cumprod", ReduceOp::Prod, axis.number())
+    }
+
+    #[track_caller]
+    fn scan(&self, name: &'static str, by: ReduceOp, axis: AxisNumber) -> Result<Tensor> {
+        let dtype = accumulator(self.dtype());
+        op(name, [self], Ok(dtype), move |[x]| {
+            let scan = Primitive::Scan(by, axis.among(x.ndim()?)? as u8);
+            Apply::new(scan, dtype.widened()).on(&[&x.cast(dtype.widened())?.contiguous()?])?.cast(dtype)
+        })
+    }
+
+    /// The variance by two passes, as a [`wide_float`].
+    pub(crate) fn wide_variance(&self, axes: &AxisList, correction: f64) -> Result<Tensor> {
+        ensure!(correction >= 0.0, InvalidArgument, "the correction is {correction}, but must be 0 or more");
+        let centred = self - self.wide_mean(&axes.keeping(true))?;
+        Ok((&centred * &centred).sum(axes)? / (self.count_along(axes)? as f64 - correction).max(0.0))
+    }
+
+    #[track_caller]
+    fn reduction(&self, name: &'static str, by: ReduceOp, dtype: DType, axes: AxisList) -> Result<Tensor> {
         op(name, [self], Ok(dtype), move |[x]| fold(by, dtype, &[x], &axes))
     }
 

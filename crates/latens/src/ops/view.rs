@@ -1,11 +1,11 @@
 //! Other arrangements of the same elements. These copy nothing unless they say so.
 
-use latens_ir::layout::{MAX_RANK, check_shape};
+use latens_ir::layout::{MAX_RANK, broadcast_shapes, check_shape};
 use latens_ir::{Dims, Layout, ensure, err};
 
-use crate::args::{ShapeSource, resolve_shape};
-use crate::tensor::{admit, call, defer, op};
-use crate::{Axis, DType, Device, NewShape, Result, Tensor};
+use crate::args::{AxisNumber, ShapeSource, resolve_shape, select_region};
+use crate::tensor::{admit, call, defer, op, op_many, try_array, with_axis};
+use crate::{Axes, Axis, DType, Device, NewShape, Result, SliceItem, Tensor};
 
 /// Views and moves.
 impl Tensor {
@@ -36,6 +36,133 @@ impl Tensor {
             let mut order: Dims = (0..x.ndim()?).collect();
             order.swap(first.among(x.ndim()?)?, second.among(x.ndim()?)?);
             x.view(|layout| Ok(layout.permute(&order)))
+        })
+    }
+
+    /// Swaps the last two axes.
+    #[track_caller]
+    pub fn matrix_transpose(&self) -> Result<Tensor> {
+        call("matrix_transpose", || self.transpose(-2, -1))
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `order[i]`.
+    #[track_caller]
+    pub fn permute(&self, order: impl Axes) -> Result<Tensor> {
+        let order = order.list();
+        op("permute", [self], Ok(self.dtype()), move |[x]| {
+            let (shape, order) = (x.shape()?, order.among(x.ndim()?)?);
+            ensure!(order.len() == shape.len(), Shape, "{order:?} is no order of the axes of shape {shape:?}");
+            x.view(|layout| Ok(layout.permute(&order)))
+        })
+    }
+
+    /// Moves the axes `from` to the places `to`. The others keep their order.
+    #[track_caller]
+    pub fn moveaxis(&self, from: impl Axes, to: impl Axes) -> Result<Tensor> {
+        let (from, to) = (from.list(), to.list());
+        op("moveaxis", [self], Ok(self.dtype()), move |[x]| {
+            let (rank, from, to) = (x.ndim()?, from.among(x.ndim()?)?, to.among(x.ndim()?)?);
+            ensure!(from.len() == to.len(), Shape, "axes {from:?} cannot move to places {to:?}");
+            let mut rest = (0..rank).filter(|axis| !from.contains(axis));
+            let source = |place| to.iter().position(|&other| other == place).map(|at| from[at]).or_else(|| rest.next());
+            x.permute((0..rank).filter_map(source).collect::<Vec<_>>())
+        })
+    }
+
+    /// Removes axes of length 1: those given, or with `..` all that there are.
+    #[track_caller]
+    pub fn squeeze(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("squeeze", [self], Ok(self.dtype()), move |[x]| {
+            let (shape, chosen) = (x.shape()?, axes.among(x.ndim()?)?);
+            let long = chosen.iter().find(|&&axis| shape[axis] != 1).filter(|_| !axes.is_all());
+            ensure!(long.is_none(), Shape, "axis {} of shape {shape:?} does not have length 1", long.unwrap_or(&0));
+            let kept = shape.iter().enumerate().filter(|(axis, len)| **len != 1 || !chosen.contains(axis));
+            x.reshaped(&kept.map(|(_, &len)| len).collect::<Dims>())
+        })
+    }
+
+    /// All the elements along one axis. It copies only if strides cannot express that.
+    #[track_caller]
+    pub fn flatten(&self) -> Result<Tensor> {
+        op("flatten", [self], Ok(self.dtype()), |[x]| x.reshaped(&[x.size()?]))
+    }
+
+    /// Reverses the order along `axes`.
+    #[track_caller]
+    pub fn flip(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("flip", [self], Ok(self.dtype()), move |[x]| {
+            let axes = axes.among(x.ndim()?)?;
+            x.slice(
+                (0..x.ndim()?)
+                    .map(|axis| SliceItem::range(.., if axes.contains(&axis) { -1 } else { 1 }))
+                    .collect::<Vec<_>>(),
+            )
+        })
+    }
+
+    /// The main diagonal of the last two axes, as the last axis.
+    #[track_caller]
+    pub fn diagonal(&self) -> Result<Tensor> {
+        op("diagonal", [self], Ok(self.dtype()), |[x]| {
+            x.view(|layout| {
+                let (mut layout, first) = (layout.clone(), AxisNumber(-2).among(layout.shape.len())?);
+                layout.shape[first] = layout.shape[first].min(layout.shape.remove(first + 1));
+                layout.strides[first] += layout.strides.remove(first + 1);
+                Ok(layout)
+            })
+        })
+    }
+
+    /// The part that [`s!`](crate::s) describes, with NumPy's meaning.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor, s};
+    /// let x = Tensor::arange(0..12, DType::I32, &Device::auto()?)?.reshape([3, 4])?;
+    /// assert_eq!(x.slice(s![-1, ..;-2])?.to_vec::<i32>()?, [11, 9]);
+    /// assert_eq!(x.slice(s![..., 1..-1, NewAxis])?.shape()?, [3, 2, 1]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn slice(&self, items: impl AsRef<[SliceItem]>) -> Result<Tensor> {
+        let items = items.as_ref().to_vec();
+        op("slice", [self], Ok(self.dtype()), move |[x]| x.view(|layout| select_region(layout, &items)))
+    }
+
+    /// `N` equal parts along `axis`.
+    #[track_caller]
+    pub fn split<const N: usize>(&self, axis: impl Axis) -> Result<[Tensor; N]> {
+        let axis = axis.number();
+        op_many("split", &[self], Ok([self.dtype(); N]), move |inputs| {
+            let (x, axis) = (&inputs[0], axis.among(inputs[0].ndim()?)?);
+            let len = x.shape()?[axis];
+            ensure!(N > 0 && len.is_multiple_of(N), Shape, "axis {axis} of length {len} has no {N} equal parts");
+            try_array(|part| x.narrow(axis, part * len / N, len / N))
+        })
+    }
+
+    /// The tensors at each index of `axis`, at most 2^20. This waits as [`shape`](Self::shape) does.
+    #[track_caller]
+    pub fn unstack(&self, axis: impl Axis) -> Result<Vec<Tensor>> {
+        call("unstack", || {
+            let axis = axis.number().among(self.ndim()?)?;
+            let len = self.shape()?[axis];
+            ensure!(len <= 1 << 20, Shape, "an axis of {len} is past the limit of 2^20 tensors");
+            (0..len).map(|at| self.narrow(axis, at, 1)?.squeeze(axis)).collect()
+        })
+    }
+
+    /// The tensors, all broadcast to one shape.
+    #[track_caller]
+    pub fn broadcast_arrays<const N: usize>(tensors: [&Tensor; N]) -> Result<[Tensor; N]> {
+        if N == 0 {
+            return Ok(tensors.map(Tensor::clone));
+        }
+        op_many("broadcast_arrays", &tensors, Ok(tensors.map(Tensor::dtype)), |tensors| {
+            let shape =
+                tensors.iter().try_fold(Dims::new(), |shape, tensor| broadcast_shapes(&shape, tensor.shape()?))?;
+            try_array(|at| tensors[at].broadcast_to(&shape))
         })
     }
 
@@ -78,6 +205,11 @@ impl Tensor {
         call("to_device", || self.0.to_device(&device.0).map(Tensor))
     }
 
+    /// The `len` indices from `start` along `axis`.
+    pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Tensor> {
+        self.view(|layout| Ok(narrowed(layout, axis, start, len)))
+    }
+
     pub(crate) fn copy(&self) -> Result<Tensor> {
         self.0.copy().map(Tensor)
     }
@@ -108,4 +240,11 @@ impl Tensor {
         })?;
         Ok(results.swap_remove(0))
     }
+}
+
+/// The `len` indices from `start` along `axis`.
+pub fn narrowed(layout: &Layout, axis: usize, start: usize, len: usize) -> Layout {
+    let shape = with_axis(&layout.shape, axis, len);
+    let skipped = if shape.contains(&0) { 0 } else { start as isize * layout.strides[axis] };
+    Layout { shape, strides: layout.strides.clone(), offset: layout.offset.wrapping_add_signed(skipped) }
 }

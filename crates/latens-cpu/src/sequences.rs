@@ -1,0 +1,162 @@
+//! Tasks that walk along rows: scans, sorts, compaction and sums of ranges. Each row is taken in
+//! order by one thread.
+
+use std::num::Wrapping;
+use std::ops::{Add, Mul};
+
+use latens_ir::backend::{Arguments, Program};
+use latens_ir::task::{Argsort, Compact, Footprint, RangeSum, Scan, Task};
+use latens_ir::{DType, ReduceOp, Result, ensure, err};
+use rayon::prelude::*;
+
+use crate::memory::address;
+use crate::threads;
+
+/// The fewest elements that are worth another thread's while.
+const MIN_SHARED: usize = 1 << 16;
+
+pub struct Sequential {
+    pub task: Task,
+    pub footprint: Footprint,
+}
+
+impl Program for Sequential {
+    fn launch(&self, arguments: &Arguments) -> Result<()> {
+        self.footprint.check(arguments)?;
+        // SAFETY: each task's footprint has these types and lengths, and its result is no operand.
+        unsafe {
+            match self.task {
+                Task::Scan(task) => match task.dtype {
+                    DType::F32 => scan::<f32>(task, arguments),
+                    DType::F64 => scan::<f64>(task, arguments),
+                    dtype => whole(dtype).map(|()| scan::<Wrapping<i64>>(task, arguments))?,
+                },
+                Task::RangeSum(task) => match task.dtype {
+                    DType::F32 => range_sum(task, arguments, -0.0_f32),
+                    DType::F64 => range_sum(task, arguments, -0.0_f64),
+                    dtype => whole(dtype).map(|()| range_sum(task, arguments, Wrapping(0_i64)))?,
+                },
+                Task::Argsort(task) => argsort(task, arguments)?,
+                Task::Compact(Compact { len, count }) => {
+                    let (flags, out) = (operand::<u8>(arguments, 0, len), result::<i64>(arguments, count));
+                    let positions = (0..).zip(flags).filter(|(_, flag)| **flag != 0).map(|(at, _)| at);
+                    out.iter_mut().zip(positions.chain(std::iter::repeat(0))).for_each(|(out, at)| *out = at);
+                }
+                Task::Fused(_) | Task::Matmul(_) => return Err(err!(Internal, "this task walks no rows")),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn whole(dtype: DType) -> Result<()> {
+    ensure!(dtype == DType::I64, Internal, "the CPU cannot run this task on {dtype}");
+    Ok(())
+}
+
+/// # Safety
+/// The buffer must hold `len` elements of type `T` from its offset.
+unsafe fn operand<'a, T>(arguments: &Arguments<'a>, index: usize, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::slice::from_raw_parts(address(arguments.buffers[index]).cast::<T>().add(arguments.offsets[index]), len)
+    }
+}
+
+/// # Safety
+/// The last buffer must hold `len` elements of type `T`, and nothing else may refer to them.
+unsafe fn result<'a, T>(arguments: &Arguments<'a>, len: usize) -> &'a mut [T] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts_mut(address(arguments.buffers[arguments.buffers.len() - 1]).cast(), len) }
+}
+
+/// Calls `work` with the number and the elements of each row of `out`.
+fn for_each_row<T: Send>(out: &mut [T], len: usize, work: impl Fn((usize, &mut [T])) + Send + Sync) {
+    match (out.len() >= MIN_SHARED).then(threads::pool).flatten() {
+        Some(pool) => {
+            pool.install(|| out.par_chunks_mut(len).with_min_len(MIN_SHARED / 4 / len).enumerate().for_each(work))
+        }
+        None => out.chunks_mut(len).enumerate().for_each(work),
+    }
+}
+
+unsafe fn scan<T: Copy + Send + Sync + Add<Output = T> + Mul<Output = T>>(task: Scan, arguments: &Arguments) {
+    let Scan { op, outer, len, inner, .. } = task;
+    // SAFETY: see `launch`.
+    let (input, out) =
+        unsafe { (operand::<T>(arguments, 0, outer * len * inner), result::<T>(arguments, outer * len * inner)) };
+    let join = |a: T, b: T| if op == ReduceOp::Prod { a * b } else { a + b };
+    for_each_row(out, len * inner, |(slab, out)| {
+        let input = &input[slab * out.len()..][..out.len()];
+        out[..inner].copy_from_slice(&input[..inner]);
+        if inner == 1 {
+            let mut total = input[0];
+            out.iter_mut()
+                .zip(input)
+                .skip(1)
+                .for_each(|(out, &value)| (total, *out) = (join(total, value), join(total, value)));
+            return;
+        }
+        for start in (inner..out.len()).step_by(inner) {
+            let (done, rest) = out.split_at_mut(start);
+            let pairs = done[start - inner..].iter().zip(&input[start..]);
+            rest.iter_mut().zip(pairs).for_each(|(out, (&total, &value))| *out = join(total, value));
+        }
+    });
+}
+
+unsafe fn range_sum<T: Copy + Send + Sync + Add<Output = T>>(task: RangeSum, arguments: &Arguments, zero: T) {
+    /// Long ranges are summed by halves, which keeps the rounding error small.
+    fn sum<T: Copy + Add<Output = T>>(values: &[T], zero: T) -> T {
+        let (low, high) = values.split_at(values.len() / 2);
+        if values.len() > 32 {
+            sum(low, zero) + sum(high, zero)
+        } else {
+            values.iter().fold(zero, |sum, &value| sum + value)
+        }
+    }
+    let RangeSum { rows, len, ranges, shared, .. } = task;
+    // SAFETY: see `launch`.
+    let (values, bounds, out) = unsafe {
+        let bounds = operand::<i64>(arguments, 1, if shared { 1 } else { rows } * (ranges + 1));
+        (operand::<T>(arguments, 0, rows * len), bounds, result::<T>(arguments, rows * ranges))
+    };
+    for_each_row(out, ranges, |(row, out)| {
+        for (out, pair) in out.iter_mut().zip(bounds[if shared { 0 } else { row * (ranges + 1) }..].windows(2)) {
+            let [start, end] = [pair[0], pair[1]].map(|bound| bound.clamp(0, len as i64) as usize);
+            *out = sum(&values[row * len..][start..end.max(start)], zero);
+        }
+    });
+}
+
+/// Ties are broken by position, so an unstable sort, which needs no memory, gives the stable order.
+unsafe fn argsort(Argsort { dtype, rows, len, .. }: Argsort, arguments: &Arguments) -> Result<()> {
+    let is_long = len >= MIN_SHARED && threads::pool().is_some();
+    // SAFETY: see `launch`.
+    let out = unsafe { result::<u64>(arguments, rows * len) };
+    if dtype == DType::U32 {
+        // SAFETY: see `launch`.
+        let keys = unsafe { operand::<u32>(arguments, 0, rows * len) };
+        for_each_row(out, len, |(row, out)| {
+            out.iter_mut()
+                .zip(&keys[row * len..])
+                .zip(0..)
+                .for_each(|((out, &key), at)| *out = u64::from(key) << 32 | at);
+            if is_long {
+                out.par_sort_unstable()
+            } else {
+                out.sort_unstable()
+            }
+            out.iter_mut().for_each(|out| *out &= u64::from(u32::MAX));
+        });
+        return Ok(());
+    }
+    // SAFETY: see `launch`.
+    let keys = whole(dtype).map(|()| unsafe { operand::<i64>(arguments, 0, rows * len) })?;
+    for_each_row(out, len, |(row, out)| {
+        out.iter_mut().zip(0..).for_each(|(out, at)| *out = at);
+        let key = |&at: &u64| (keys[row * len + at as usize], at);
+        if is_long { out.par_sort_unstable_by_key(key) } else { out.sort_unstable_by_key(key) }
+    });
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! The launches of scans, sorts, compaction and sums of ranges. Their kernels are fixed files, which
+//! a few definitions specialise. Each kernel's `Arguments` lists the words that are given here.
+
+use latens_ir::task::{Argsort, Compact, RangeSum, Scan};
+use latens_ir::{DType, Number, ReduceOp};
+
+use super::writer::{PRELUDE, type_of};
+use super::{Generated, Word};
+
+const SCAN: &str = include_str!("../kernels/scan.cu");
+const SORT_SHORT: &str = include_str!("../kernels/sort_short.cu");
+const SORT_LONG: &str = include_str!("../kernels/sort_long.cu");
+const COMPACT: &str = include_str!("../kernels/compact.cu");
+const RANGE_SUM: &str = include_str!("../kernels/range_sum.cu");
+
+const THREADS: usize = 256;
+/// The keys that a block sorts or ranks.
+const SORT_TILE: usize = 4096;
+/// The flags that a warp compacts.
+const COMPACT_TILE: usize = 1024;
+const NOWHERE: Word = Word::Constant(0);
+
+/// The launches of one task, and the workspace that they share.
+#[derive(Default)]
+struct Launches {
+    kernels: Vec<Generated>,
+    workspace: usize,
+}
+
+/// The address of a task's operand or result.
+fn buffer(index: usize, dtype: DType) -> Word {
+    Word::Address { buffer: index, access: index, size: dtype.size() }
+}
+
+/// Definitions of the type `T`, of `join`, and of its identity, which for a sum of floats is -0.
+fn fold(op: ReduceOp, dtype: DType) -> String {
+    let negative_zero = Number::Float(-0.0).encode(dtype).filter(|_| op == ReduceOp::Sum);
+    let (name, identity, join) = (type_of(dtype), negative_zero.unwrap_or(op.identity(dtype)), op.combiner().name());
+    format!("typedef {name} T;\n#define IDENTITY from_bits<T>({identity}ull)\n#define join op_{join}\n")
+}
+
+impl Launches {
+    fn scratch(&mut self, count: usize, dtype: DType) -> Word {
+        let start = self.workspace;
+        self.workspace += (count * dtype.size()).next_multiple_of(256);
+        Word::Workspace(start)
+    }
+
+    /// Adds a launch of `threads` threads in all, in blocks of `block`.
+    fn push(
+        &mut self,
+        (definitions, file): (String, &str),
+        (threads, block): (usize, usize),
+        addresses: &[Word],
+        sizes: &[usize],
+    ) {
+        self.kernels.push(Generated {
+            source: PRELUDE.concat() + &definitions + file,
+            words: addresses.iter().copied().chain(sizes.iter().map(|&size| Word::Constant(size as u64))).collect(),
+            blocks: threads.div_ceil(block),
+            threads: block,
+            workspace: self.workspace,
+        });
+    }
+
+    /// A long axis is cut into segments. Their totals are scanned in turn, and then carried into them.
+    /// Each level shortens the axis at least 128 times, so this nests only a few deep.
+    fn scan(&mut self, task: Scan, from: Word, to: Word) {
+        let Scan { op, dtype, outer, len, inner } = task;
+        let (lanes, segment) = match inner {
+            1 => (len.div_ceil(4).next_power_of_two().min(32), if outer >= 4096 { len } else { len.min(2048) }),
+            _ => (0, if outer * inner >= 1 << 16 { len } else { len.min(128) }),
+        };
+        let segments = len.div_ceil(segment);
+        let pass = |launches: &mut Launches, totals_only: bool, addresses: &[Word]| {
+            let definitions = fold(op, dtype) + &format!("#define LANES {lanes}\n#define TOTALS_ONLY {totals_only}\n");
+            let count = outer * segments * inner;
+            launches.push(
+                (definitions, SCAN),
+                (count * lanes.max(1), THREADS),
+                addresses,
+                &[count, len, inner, segment, segments],
+            );
+        };
+        let mut carries = NOWHERE;
+        if segments > 1 {
+            carries = self.scratch(outer * segments * inner, dtype);
+            pass(self, true, &[from, carries, NOWHERE]);
+            self.scan(Scan { len: segments, ..task }, carries, carries);
+        }
+        pass(self, false, &[from, to, carries]);
+    }
+
+    /// Sums `rows` rows of counts in place.
+    fn accumulate(&mut self, counts: Word, dtype: DType, rows: usize, len: usize) {
+        self.scan(Scan { op: ReduceOp::Sum, dtype, outer: rows, len, inner: 1 }, counts, counts);
+    }
+}
+
+pub fn scan(task: Scan) -> Vec<Generated> {
+    let mut launches = Launches::default();
+    launches.scan(task, buffer(0, task.dtype), buffer(1, task.dtype));
+    launches.kernels
+}
+
+/// Short rows are sorted within a block. Long ones take a radix sort, eight bits at a time.
+pub fn argsort(Argsort { dtype, bits, rows, len }: Argsort) -> Vec<Generated> {
+    let (mut launches, key) = (Launches::default(), format!("typedef {} Key;\n", type_of(dtype)));
+    let (keys, out) = (buffer(0, dtype), buffer(1, DType::I64));
+    if len <= SORT_TILE {
+        let padded = len.next_power_of_two();
+        let threads = (rows * padded).next_multiple_of(SORT_TILE) / 8;
+        launches.push((key, SORT_SHORT), (threads, SORT_TILE / 8), &[keys, out], &[rows, len, padded.ilog2() as usize]);
+        return launches.kernels;
+    }
+    let (passes, tiles) = (bits.div_ceil(8).max(1), len.div_ceil(SORT_TILE));
+    let counts = launches.scratch(rows * tiles * 256, DType::U32);
+    let spare: Vec<_> =
+        (1..passes.min(3)).map(|_| [dtype, DType::U32].map(|dtype| launches.scratch(rows * len, dtype))).collect();
+    let mut from = [keys, NOWHERE];
+    for pass in 0..passes {
+        let (is_first, is_last) = (pass == 0, pass + 1 == passes);
+        let to = if is_last { [NOWHERE, out] } else { spare[pass % 2] };
+        let (size, words, sizes) =
+            ((rows * tiles * THREADS, THREADS), [from[0], from[1], to[0], to[1], counts], [len, tiles, 8 * pass]);
+        launches.push((format!("{key}#define COUNT\n"), SORT_LONG), size, &words, &sizes);
+        launches.accumulate(counts, DType::U32, rows, 256 * tiles);
+        launches.push(
+            (format!("{key}#define FIRST {is_first}\n#define LAST {is_last}\n"), SORT_LONG),
+            size,
+            &words,
+            &sizes,
+        );
+        from = to;
+    }
+    launches.kernels
+}
+
+pub fn compact(Compact { len, count }: Compact) -> Vec<Generated> {
+    let (mut launches, tiles) = (Launches::default(), len.div_ceil(COMPACT_TILE).max(1));
+    let counts = launches.scratch(tiles, DType::I64);
+    let (words, sizes) = ([buffer(0, DType::Bool), counts, buffer(1, DType::I64)], [len, tiles, count]);
+    launches.push(("#define COUNT_ONLY true\n".into(), COMPACT), (32 * tiles, THREADS), &words, &sizes);
+    launches.accumulate(counts, DType::I64, 1, tiles);
+    launches.push(("#define COUNT_ONLY false\n".into(), COMPACT), (32 * tiles, THREADS), &words, &sizes);
+    launches.kernels
+}
+
+/// Three levels of sums of 32 let one thread sum a long range in few steps.
+pub fn range_sum(RangeSum { dtype, rows, len, ranges, shared }: RangeSum) -> Vec<Generated> {
+    let (mut launches, mut levels) = (Launches::default(), vec![buffer(0, dtype)]);
+    for level in 1..=3 {
+        let (count, below) = ((rows * len) >> (5 * level), levels[level - 1]);
+        levels.push(launches.scratch(count, dtype));
+        if count > 0 && len >= 1 << (5 * level) {
+            let definitions = fold(ReduceOp::Sum, dtype) + "#define LEVEL\n";
+            launches.push((definitions, RANGE_SUM), (32 * count, THREADS), &[below, levels[level]], &[count]);
+        }
+    }
+    levels.extend([buffer(1, DType::I64), buffer(2, dtype)]);
+    let sizes = [rows * ranges, len, ranges, if shared { 0 } else { ranges + 1 }];
+    launches.push((fold(ReduceOp::Sum, dtype), RANGE_SUM), (rows * ranges, THREADS), &levels, &sizes);
+    launches.kernels
+}

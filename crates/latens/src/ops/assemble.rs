@@ -1,0 +1,254 @@
+//! Tensors that are put together from parts.
+
+use latens_ir::layout::{MAX_RANK, check_shape};
+use latens_ir::{Dims, Layout, MapOp, Primitive, ensure, err};
+use latens_runtime::Guard;
+
+use super::index::gather;
+use super::make::{fill, iota};
+use super::map::encode;
+use super::search::search;
+use super::view::narrowed;
+use crate::args::select_region;
+use crate::tensor::{Apply, call, defer, op, op_many, with_axis};
+use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
+
+/// What [`Tensor::pad_with`] puts beyond the ends of `1 2 3`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PadMode {
+    /// `1 1 | 1 2 3 | 3 3`
+    Edge,
+    /// `3 2 | 1 2 3 | 2 1`
+    Reflect,
+    /// `2 3 | 1 2 3 | 1 2`
+    Wrap,
+}
+
+/// Assembling.
+impl Tensor {
+    /// The tensor with `value` in the part that [`s!`](crate::s) describes. `value` broadcasts, and
+    /// is cast to the tensor's dtype. It works in place if nobody else can see the tensor.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor, s};
+    /// let mut x = Tensor::zeros([4], DType::I32, &Device::auto()?)?;
+    /// x = x.slice_set(s![1..;2], 7)?;
+    /// assert_eq!(x.to_vec::<i32>()?, [0, 7, 0, 7]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn slice_set(&self, items: impl AsRef<[SliceItem]>, value: impl Operand) -> Result<Tensor> {
+        let items = items.as_ref().to_vec();
+        call("slice_set", || {
+            if let crate::args::Argument::Scalar(number) = value.argument() {
+                encode(number, self.dtype())?;
+            }
+            op("slice_set", [self, &self.beside(value.argument())?], Ok(self.dtype()), move |[x, value]| {
+                let region = select_region(&Layout::contiguous(x.shape()?), &items)?;
+                // As in NumPy, leading axes of length 1 may be spare.
+                let spare = value
+                    .shape()?
+                    .iter()
+                    .take(value.ndim()?.saturating_sub(region.shape.len()))
+                    .take_while(|len| **len == 1);
+                put(x, region, &value.reshaped(&value.shape()?[spare.count()..])?)
+            })
+        })
+    }
+
+    /// Joins tensors along an axis that they have.
+    #[track_caller]
+    pub fn concat(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        join("concat", parts, move |parts, dtype| {
+            let (first, axis) = (parts[0].shape()?, axis.among(parts[0].ndim()?)?);
+            let mut total = 0_usize;
+            for shape in parts.iter().map(Tensor::shape) {
+                let shape = shape?;
+                let fits = shape.len() == first.len() && with_axis(shape, axis, 0) == with_axis(first, axis, 0);
+                ensure!(fits, Shape, "shapes {first:?} and {shape:?} cannot be joined along axis {axis}");
+                total = total.saturating_add(shape[axis]);
+            }
+            let shape = with_axis(first, axis, total);
+            let mut joined = Apply::new(Primitive::Blank, dtype).filling(&shape).to(parts[0].device(), &[])?;
+            let (whole, mut start) = (Layout::contiguous(&shape), 0);
+            for part in parts {
+                joined = put(&joined, narrowed(&whole, axis, start, part.shape()?[axis]), part)?;
+                start += part.shape()?[axis];
+            }
+            Ok(joined)
+        })
+    }
+
+    /// Joins tensors of one shape along a new axis.
+    #[track_caller]
+    pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        join("stack", parts, move |parts, _| {
+            let (first, axis) = (parts[0].shape()?, axis.among(parts[0].ndim()? + 1)?);
+            let expand = |part: &Tensor| {
+                ensure!(part.shape()? == first, Shape, "shapes {first:?} and {:?} differ", part.shape()?);
+                part.expand_dims(axis)
+            };
+            Tensor::concat(parts.iter().map(expand).collect::<Result<Vec<_>>>()?, axis)
+        })
+    }
+
+    /// Surrounds the tensor with `value`. `widths` has the counts before and after, for each axis.
+    #[track_caller]
+    pub fn pad(&self, widths: impl AsRef<[(usize, usize)]>, value: impl Scalar) -> Result<Tensor> {
+        let (widths, value, dtype) = (widths.as_ref().to_vec(), value.to_number(), self.dtype());
+        op("pad", [self], encode(value, dtype).map(|_| dtype), move |[x]| {
+            let (shape, inner) = (padded_shape(x.shape()?, &widths)?, x.shape()?);
+            let inside = |region: Layout, axis: usize| narrowed(&region, axis, widths[axis].0, inner[axis]);
+            put(&fill(&shape, value, dtype, x.device())?, (0..shape.len()).fold(Layout::contiguous(&shape), inside), x)
+        })
+    }
+
+    /// As [`pad`](Self::pad), with the tensor's own elements.
+    #[track_caller]
+    pub fn pad_with(&self, widths: impl AsRef<[(usize, usize)]>, mode: PadMode) -> Result<Tensor> {
+        let widths = widths.as_ref().to_vec();
+        op("pad_with", [self], Ok(self.dtype()), move |[x]| {
+            let (shape, mut padded) = (padded_shape(x.shape()?, &widths)?, x.clone());
+            for (axis, &len) in x.shape()?.iter().enumerate().filter(|(axis, len)| shape[*axis] != **len) {
+                ensure!(len > 0, Shape, "axis {axis} is empty, so it has no elements to pad with");
+                let at =
+                    iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), x.device())? - widths[axis].0;
+                let index = match mode {
+                    PadMode::Edge => at.clip(0, len - 1)?,
+                    PadMode::Wrap => at % len,
+                    PadMode::Reflect => ((at + (len - 1)) % (2 * len - 2).max(1) - (len - 1)).abs()?,
+                };
+                padded = gather(&padded, &index, axis, None)?;
+            }
+            Ok(padded)
+        })
+    }
+
+    /// Moves the elements `shift` places along `axis`; those that leave one end come in at the other.
+    #[track_caller]
+    pub fn roll(&self, shift: i64, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        op("roll", [self], Ok(self.dtype()), move |[x]| {
+            let axis = axis.among(x.ndim()?)?;
+            let len = x.shape()?[axis];
+            let moved = shift.rem_euclid(len.max(1) as i64) as usize;
+            Tensor::concat([x.narrow(axis, len - moved, moved)?, x.narrow(axis, 0, len - moved)?], axis)
+        })
+    }
+
+    /// Repeats the whole tensor, `counts` times along each of the last axes.
+    #[track_caller]
+    pub fn tile(&self, counts: impl AsRef<[usize]>) -> Result<Tensor> {
+        let counts = Dims::from_slice(counts.as_ref());
+        op("tile", [self], Ok(self.dtype()), move |[x]| {
+            let rank = x.ndim()?.max(counts.len());
+            let widen = |lens: &[usize]| {
+                std::iter::repeat_n(1, rank - lens.len()).chain(lens.iter().copied()).collect::<Dims>()
+            };
+            let x = x.reshaped(&widen(x.shape()?))?;
+            x.repeated(&widen(&counts), false)
+        })
+    }
+
+    /// Repeats each element `count` times along `axis`.
+    #[track_caller]
+    pub fn repeat(&self, count: usize, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        op("repeat", [self], Ok(self.dtype()), move |[x]| {
+            x.repeated(&with_axis(&[1; MAX_RANK][..x.ndim()?], axis.among(x.ndim()?)?, count), true)
+        })
+    }
+
+    /// Repeats each element along `axis` by its own count. The shape depends on the counts.
+    #[track_caller]
+    pub fn repeat_by(&self, counts: &Tensor, axis: impl Axis) -> Result<Tensor> {
+        let (axis, dtype) = (axis.number(), self.dtype());
+        let checked = counts.dtype().is_integer().then_some(dtype);
+        let checked = checked.ok_or_else(|| err!(DType, "counts must be integers, not {}", counts.dtype()));
+        op("repeat_by", [self, counts], checked, move |[x, counts]| {
+            let axis = axis.among(x.ndim()?)?;
+            let counts = counts.broadcast_to([x.shape()?[axis]])?;
+            let describe = Box::new(|count| err!(InvalidArgument, "cannot repeat an element {count} times"));
+            let bad = (counts.lt(0)? | counts.gt(u32::MAX)?).checked()?;
+            let guard = Guard { bad: &bad.0, payload: &counts.0, describe };
+            let counts = Apply::new(Primitive::Map(MapOp::Copy), DType::I64).guarded(guard).on(&[&counts])?;
+            let results = defer(&[x, &counts.cumsum(0)?], &[&counts.sum(..)?], &[dtype], move |inputs, totals| {
+                let positions = iota(&[super::selection::length(&totals[0])?], inputs[0].device())?;
+                Ok(vec![inputs[0].take(&search(&inputs[1], &positions, Side::Right)?, axis)?])
+            });
+            Ok(results?.swap_remove(0))
+        })
+    }
+
+    /// The differences of neighbours along `axis`, taken `times` times. Bools give whether they differ.
+    #[track_caller]
+    pub fn diff(&self, times: usize, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.number();
+        op("diff", [self], Ok(self.dtype()), move |[x]| {
+            let axis = axis.among(x.ndim()?)?;
+            let len = x.shape()?[axis];
+            if times >= len {
+                return x.narrow(axis, 0, 0);
+            }
+            (len - times..len).rev().try_fold(x.clone(), |x, len| {
+                let (later, earlier) = (x.narrow(axis, 1, len)?, x.narrow(axis, 0, len)?);
+                if x.dtype() == DType::Bool { later.ne(earlier) } else { (later - earlier).checked() }
+            })
+        })
+    }
+
+    /// Repeats each axis by its count: each element in turn, or else the whole axis.
+    fn repeated(&self, counts: &[usize], each: bool) -> Result<Tensor> {
+        let Layout { shape, strides, offset } = self.layout()?;
+        let result: Dims = shape.iter().zip(counts).map(|(len, count)| len.saturating_mul(*count)).collect();
+        check_shape(&result)?;
+        let pairs = shape.iter().zip(strides).zip(counts).flat_map(|((&len, stride), &count)| match each {
+            true => [(len, stride), (count, 0)],
+            false => [(count, 0), (len, stride)],
+        });
+        let (shape, strides): (Dims, _) = pairs.filter(|axis| axis.0 != 1).unzip();
+        check_shape(&shape)?;
+        self.view(|_| Ok(Layout { shape, strides, offset }))?.reshaped(&result)
+    }
+}
+
+/// `base` with `value` in `region`, which is a view of a row-major tensor of its shape.
+fn put(base: &Tensor, region: Layout, value: &Tensor) -> Result<Tensor> {
+    let base = if base.0.fills_node()? { base } else { &base.copy()? };
+    Apply::new(Primitive::Put, base.dtype()).filling(base.shape()?).on(&[&base.view(|_| Ok(region))?, value])
+}
+
+/// The op `name` on one or more parts, whose promoted dtype `body` is given.
+#[track_caller]
+fn join(
+    name: &'static str,
+    parts: impl IntoIterator<Item: AsRef<Tensor>>,
+    body: impl FnOnce(&[Tensor], DType) -> Result<Tensor> + Send + 'static,
+) -> Result<Tensor> {
+    let parts: Vec<_> = parts.into_iter().collect();
+    let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
+    call(name, || {
+        let dtype = parts.iter().map(|part| part.dtype()).reduce(DType::promote);
+        let dtype = dtype.ok_or_else(|| err!(InvalidArgument, "there must be at least one tensor to join"))?;
+        let [joined] = op_many(name, &parts, Ok([dtype]), move |parts| Ok([body(parts, dtype)?]))?;
+        Ok(joined)
+    })
+}
+
+fn padded_shape(shape: &[usize], widths: &[(usize, usize)]) -> Result<Dims> {
+    ensure!(
+        widths.len() == shape.len(),
+        Shape,
+        "shape {shape:?} needs {} pairs of widths, not {widths:?}",
+        shape.len()
+    );
+    let padded: Dims = shape
+        .iter()
+        .zip(widths)
+        .map(|(len, (before, after))| len.saturating_add(*before).saturating_add(*after))
+        .collect();
+    check_shape(&padded).map(|()| padded)
+}

@@ -1,0 +1,192 @@
+//! Element-wise methods that are formulas of other ops.
+
+use latens_ir::{MapOp, Number, ensure};
+
+use super::map::map;
+use crate::args::Argument;
+use crate::tensor::{call, op};
+use crate::{DType, Operand, Result, Tensor};
+
+macro_rules! roundings {
+    ($($(#[$doc:meta])* $name:ident = $op:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Result<Tensor> {
+            call(stringify!($name), || match self.dtype().is_float() {
+                true => map(stringify!($name), MapOp::$op, [Argument::Tensor(self)]),
+                false => self.clone().checked(),
+            })
+        }
+    )*};
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $name:ident($x:ident) -> $dtype:expr => $body:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Result<Tensor> {
+            let $x = self;
+            op(stringify!($name), [$x], Ok($dtype), |[$x]| Ok($body))
+        }
+    )*};
+}
+
+macro_rules! logical {
+    ($($(#[$doc:meta])* $name:ident = $operator:tt;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, other: impl Operand) -> Result<Tensor> {
+            call(stringify!($name), || {
+                let other = match other.argument() {
+                    Argument::Scalar(number) => Argument::Scalar(Number::Bool(number.to_f64() != 0.0)),
+                    tensor => tensor,
+                };
+                self.with(stringify!($name), other, |_| DType::Bool, |a, b| Ok(a.cast(DType::Bool)? $operator b.cast(DType::Bool)?))
+            })
+        }
+    )*};
+}
+
+/// More element-wise functions.
+impl Tensor {
+    roundings! {
+        /// Rounds down. Integers stay as they are, here and in the other roundings.
+        floor = Floor;
+        /// Rounds up.
+        ceil = Ceil;
+        /// Rounds to the nearest whole number, and a half to the even one.
+        round = Round;
+        /// Rounds toward zero.
+        trunc = Trunc;
+    }
+
+    unary! {
+        /// Each element times itself.
+        square(x) -> x.dtype() => x * x;
+        /// One over each element.
+        reciprocal(x) -> x.dtype().or_float() => 1.0 / x;
+        /// -1, 0 or 1, or NaN for NaN.
+        sign(x) -> x.dtype() => x.isnan()?.select(x, x.gt(0)?.cast(DType::I32)? - x.lt(0)?)?.cast(x.dtype())?;
+        /// Whether the sign bit is set, as it is for -0.
+        signbit(x) -> DType::Bool => x.beside(Argument::Scalar(Number::Bool(true)))?.copysign(x)?.lt(0)?;
+        /// Whether each element is NaN.
+        isnan(x) -> DType::Bool => x.ne(x)?;
+        /// Whether each element is infinite.
+        isinf(x) -> DType::Bool => x.abs()?.eq(f64::INFINITY)?;
+        /// Whether each element is neither infinite nor NaN.
+        isfinite(x) -> DType::Bool => x.abs()?.lt(f64::INFINITY)?;
+        /// Whether each element is zero.
+        logical_not(x) -> DType::Bool => x.eq(false)?;
+    }
+
+    logical! {
+        /// Whether both are not zero.
+        logical_and = &;
+        /// Whether either is not zero.
+        logical_or = |;
+        /// Whether just one is not zero.
+        logical_xor = ^;
+    }
+
+    /// Each element to the power `exponent`. For integers, a negative scalar exponent is an error,
+    /// and a negative element of a tensor gives the true power, truncated.
+    #[track_caller]
+    pub fn pow(&self, exponent: impl Operand) -> Result<Tensor> {
+        call("pow", || match exponent.argument() {
+            Argument::Scalar(number) if number.to_f64() == 2.0 => self.cast(number.promote(self.dtype()))?.square(),
+            exponent => {
+                let is_negative = matches!(exponent, Argument::Scalar(Number::Integer(..0)));
+                ensure!(
+                    self.dtype().is_float() || !is_negative,
+                    InvalidArgument,
+                    "integers have no negative powers; cast to a float"
+                );
+                map("pow", MapOp::Pow, [Argument::Tensor(self), exponent])
+            }
+        })
+    }
+
+    /// Limits the elements to `low..=high`. NaN stays, and `high` wins if the bounds cross.
+    #[track_caller]
+    pub fn clip(&self, low: impl Operand, high: impl Operand) -> Result<Tensor> {
+        call("clip", || self.maximum(low)?.minimum(high))
+    }
+
+    /// `log(exp(self) + exp(other))`, without overflow on the way.
+    #[track_caller]
+    pub fn logaddexp(&self, other: impl Operand) -> Result<Tensor> {
+        self.with("logaddexp", other.argument(), DType::or_float, |a, b| {
+            let dtype = a.dtype().promote(b.dtype()).or_float();
+            let (a, b) = (a.cast(dtype.widened())?, b.cast(dtype.widened())?);
+            (a.maximum(&b)? + (-a.eq(&b)?.select(0, (&a - &b).abs()?)?).exp()?.log1p()?).cast(dtype)
+        })
+    }
+
+    /// The next value of the dtype from `self` toward `other`.
+    #[track_caller]
+    pub fn nextafter(&self, other: impl Operand) -> Result<Tensor> {
+        self.with("nextafter", other.argument(), DType::or_float, |x, target| {
+            let dtype = x.dtype().promote(target.dtype()).or_float();
+            let (x, target, [epsilon, least_normal, largest]) =
+                (x.cast(dtype)?, target.cast(dtype)?, float_limits(dtype));
+            let way = target.gt(&x)?.select(x.beside(Argument::Scalar(Number::Integer(1)))?, -1)?;
+            // Five eighths of epsilon times a value is between a half and one and a half of its gaps.
+            let step = &way * (0.625 * epsilon);
+            let normal = map("nextafter", MapOp::MulAdd, [&x.abs()?, &step, &x].map(Argument::Tensor))?;
+            let next = x.abs()?.lt(2.0 * least_normal)?.select(&x + way * (least_normal * epsilon), normal)?;
+            let next = x.isinf()?.select(largest, next)?;
+            let next = x.eq(0)?.select(&next, next.copysign(&x)?)?;
+            (x.lt(&target)? | x.gt(&target)?).select(next, x.isnan()?.select(&x, &target)?)
+        })
+    }
+
+    /// Whether `|self - other| <= atol + rtol * |other|`. Equal infinities are close, and NaN is not.
+    #[track_caller]
+    pub fn isclose(&self, other: impl Operand, rtol: f64, atol: f64) -> Result<Tensor> {
+        call("isclose", || {
+            ensure!(rtol >= 0.0 && atol >= 0.0, InvalidArgument, "the tolerances {rtol} and {atol} must be 0 or more");
+            self.with(
+                "isclose",
+                other.argument(),
+                |_| DType::Bool,
+                move |a, b| {
+                    let wide = super::reduce::wide_float(a.dtype().promote(b.dtype()));
+                    let (a, b) = (a.cast(wide)?, b.cast(wide)?);
+                    Ok((&a - &b).abs()?.le(atol + rtol * b.abs()?)? & b.isfinite()? | a.eq(&b)?)
+                },
+            )
+        })
+    }
+
+    /// Whether every element [`isclose`](Self::isclose). This waits for the answer.
+    #[track_caller]
+    pub fn allclose(&self, other: impl Operand, rtol: f64, atol: f64) -> Result<bool> {
+        call("allclose", || self.isclose(other, rtol, atol)?.all(..)?.item())
+    }
+
+    /// The op `name` on this and another operand. `dtype` gives the result's from their promoted one.
+    #[track_caller]
+    fn with(
+        &self,
+        name: &'static str,
+        other: Argument,
+        dtype: impl FnOnce(DType) -> DType,
+        body: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor> + Send + 'static,
+    ) -> Result<Tensor> {
+        call(name, || {
+            let other = self.beside(other)?;
+            op(name, [self, &other], Ok(dtype(self.dtype().promote(other.dtype()))), |[a, b]| body(a, b))
+        })
+    }
+}
+
+/// The gap above 1, the least normal value and the largest value of a float dtype.
+pub fn float_limits(dtype: DType) -> [f64; 3] {
+    use half::{bf16, f16};
+    match dtype {
+        DType::F16 => [f16::EPSILON, f16::MIN_POSITIVE, f16::MAX].map(f64::from),
+        DType::BF16 => [bf16::EPSILON, bf16::MIN_POSITIVE, bf16::MAX].map(f64::from),
+        DType::F32 => [f32::EPSILON, f32::MIN_POSITIVE, f32::MAX].map(f64::from),
+        _ => [f64::EPSILON, f64::MIN_POSITIVE, f64::MAX],
+    }
+}

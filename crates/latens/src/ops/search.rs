@@ -1,0 +1,59 @@
+//! Binary search. It is a fixed number of gathers, which fuse into one kernel.
+
+use latens_ir::ensure;
+use latens_ir::layout::broadcast_shapes;
+
+use crate::tensor::{op, with_axis};
+use crate::{DType, Result, Tensor};
+
+/// Where among its equals [`Tensor::searchsorted`] puts a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Side {
+    /// Before them.
+    Left,
+    /// After them.
+    Right,
+}
+
+/// Searching.
+impl Tensor {
+    /// For this sorted vector, the `I64` index at which each of `values` would keep it sorted.
+    #[track_caller]
+    pub fn searchsorted(&self, values: &Tensor, side: Side) -> Result<Tensor> {
+        op("searchsorted", [self, values], Ok(DType::I64), move |[sorted, values]| {
+            ensure!(sorted.ndim()? == 1, Shape, "shape {:?} is no vector", sorted.shape()?);
+            let dtype = sorted.dtype().promote(values.dtype());
+            let key = |x: &Tensor| x.cast(dtype)?.rising_key();
+            search(&key(sorted)?, &key(&values.flatten()?)?, side)?.reshaped(values.shape()?)
+        })
+    }
+
+    /// Whether each element equals one of `candidates`.
+    #[track_caller]
+    pub fn isin(&self, candidates: &Tensor) -> Result<Tensor> {
+        op("isin", [self, candidates], Ok(DType::Bool), |[x, candidates]| {
+            let (flat, sorted) = (x.flatten()?, candidates.flatten()?.sort(0)?);
+            let places = sorted.searchsorted(&flat, Side::Left)?;
+            (places.lt(sorted.size()?)? & sorted.pick(&places)?.eq(&flat)?).checked()?.reshaped(x.shape()?)
+        })
+    }
+}
+
+/// How many of each row of `sorted` come before each of `values`. They have the same rank, and
+/// their leading axes broadcast.
+pub fn search(sorted: &Tensor, values: &Tensor, side: Side) -> Result<Tensor> {
+    let last = sorted.ndim()? - 1;
+    let (mut len, shape) =
+        (sorted.shape()?[last], broadcast_shapes(&with_axis(sorted.shape()?, last, 1), values.shape()?)?);
+    // Positions stay 32 bits wide where they can, which halves a GPU's work.
+    let mut start = Tensor::zeros(&shape, if len < 1 << 31 { DType::U32 } else { DType::I64 }, sorted.device())?;
+    let is_before =
+        |at: &Tensor| if side == Side::Left { sorted.pick(at)?.lt(values) } else { sorted.pick(at)?.le(values) };
+    while len > 1 {
+        let middle = &start + len / 2;
+        start = is_before(&middle)?.select(&middle, &start)?;
+        len -= len / 2;
+    }
+    (&start + (is_before(&start)? & (len > 0))).cast(DType::I64)
+}

@@ -1,0 +1,174 @@
+//! Sorting, and the positions of the largest elements. All of it works on integer keys that order
+//! as the elements do.
+
+use latens_ir::{Dims, MapOp, Primitive, ensure};
+
+use super::index::gather;
+use super::make::iota;
+use super::map::map;
+use crate::args::{Argument, AxisList, AxisNumber};
+use crate::tensor::{Apply, op, op_many};
+use crate::{Axes, Axis, DType, Keep, Result, Tensor};
+
+/// Which way a key runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Ascending,
+    Descending,
+}
+
+/// Sorting. Every sort is stable. NaN counts as the largest value, and -0 as equal to 0.
+impl Tensor {
+    /// The `I64` indices that sort along `axis`.
+    #[track_caller]
+    pub fn argsort(&self, axis: impl Axis) -> Result<Tensor> {
+        self.along_last("argsort", axis.number(), DType::I64, |x| x.order(Direction::Ascending))
+    }
+
+    /// The `I64` indices that sort along `axis`, from the largest.
+    #[track_caller]
+    pub fn argsort_descending(&self, axis: impl Axis) -> Result<Tensor> {
+        self.along_last("argsort_descending", axis.number(), DType::I64, |x| x.order(Direction::Descending))
+    }
+
+    /// The elements, sorted along `axis`.
+    #[track_caller]
+    pub fn sort(&self, axis: impl Axis) -> Result<Tensor> {
+        self.along_last("sort", axis.number(), self.dtype(), |x| x.contiguous()?.sorted(Direction::Ascending))
+    }
+
+    /// The elements, sorted along `axis` from the largest.
+    #[track_caller]
+    pub fn sort_descending(&self, axis: impl Axis) -> Result<Tensor> {
+        self.along_last("sort_descending", axis.number(), self.dtype(), |x| {
+            x.contiguous()?.sorted(Direction::Descending)
+        })
+    }
+
+    /// The `k` largest elements along `axis`, from the largest, and their `I64` indices.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// let (values, indices) = Tensor::new([3, 9, 1, 9], &Device::auto()?)?.top_k(3, 0)?;
+    /// assert_eq!((values.to_vec::<i32>()?, indices.to_vec::<i64>()?), (vec![9, 9, 3], vec![1, 3, 0]));
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn top_k(&self, k: usize, axis: impl Axis) -> Result<(Tensor, Tensor)> {
+        let axis = axis.number();
+        let results = op_many("top_k", &[self], Ok([self.dtype(), DType::I64]), move |inputs| {
+            let (x, axis) = (&inputs[0], axis.among(inputs[0].ndim()?)?);
+            let len = x.shape()?[axis];
+            ensure!(k <= len, InvalidArgument, "axis {axis} of length {len} has no {k} largest elements");
+            let rows = x.moveaxis(axis, -1)?;
+            let indices = rows.largest(k)?;
+            Ok([rows.pick(&indices)?.moveaxis(-1, axis)?, indices.moveaxis(-1, axis)?])
+        });
+        results.map(Into::into)
+    }
+
+    /// The `I64` index of the first largest element, or of the first NaN. Over several axes, or `..`,
+    /// it counts through them in row-major order.
+    #[track_caller]
+    pub fn argmax(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("argmax", [self], Ok(DType::I64), move |[x]| first_largest(&x.key(Direction::Ascending)?, &axes))
+    }
+
+    /// The `I64` index of the first smallest element, or of the first NaN. See [`argmax`](Self::argmax).
+    #[track_caller]
+    pub fn argmin(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.list();
+        op("argmin", [self], Ok(DType::I64), move |[x]| match x.dtype().is_float() {
+            true => (-x).argmax(axes),
+            false => first_largest(&x.key(Direction::Descending)?, &axes),
+        })
+    }
+
+    /// `U32` or `I64` keys that rise as the elements do.
+    pub(crate) fn rising_key(&self) -> Result<Tensor> {
+        match self.dtype() {
+            dtype if dtype.is_float() => map("sort", MapOp::OrderKey, [Argument::Tensor(self)]),
+            DType::I64 => Ok(self.clone()),
+            DType::I32 => Ok(self.cast(DType::U32)? ^ (1_u32 << 31)),
+            _ => self.cast(DType::U32),
+        }
+    }
+
+    fn key(&self, direction: Direction) -> Result<Tensor> {
+        match direction {
+            Direction::Ascending => self.rising_key(),
+            Direction::Descending if self.dtype().size() == 1 => Ok(255 - self.rising_key()?),
+            Direction::Descending => Ok(!self.rising_key()?),
+        }
+    }
+
+    fn order(&self, direction: Direction) -> Result<Tensor> {
+        sort_keys(&self.key(direction)?.contiguous()?, 8 * self.dtype().widened().size() as u32)
+    }
+
+    fn sorted(&self, direction: Direction) -> Result<Tensor> {
+        self.pick(&self.order(direction)?)
+    }
+
+    /// Picks along the last axis at indices that need no check.
+    pub(crate) fn pick(&self, indices: &Tensor) -> Result<Tensor> {
+        gather(self, indices, self.ndim()? - 1, None)
+    }
+
+    /// The indices of the `k` largest of each row. They lie in the `k` blocks whose maxima are largest,
+    /// or in the ragged end, so a long row is read once and only those are sorted.
+    pub(crate) fn largest(&self, k: usize) -> Result<Tensor> {
+        let (shape, last) = (self.shape()?, self.ndim()? - 1);
+        let (len, ending) = (shape[last], |tail: &[usize]| shape[..last].iter().chain(tail).copied().collect::<Dims>());
+        let block = (len / k.max(1)).isqrt().next_power_of_two().min(1024);
+        if k == 1 {
+            return self.argmax(Keep(last));
+        } else if block < 4 || k == 0 || last + 2 > latens_ir::layout::MAX_RANK {
+            return self.order(Direction::Descending)?.narrow(last, 0, k)?.contiguous();
+        }
+        let (blocks, ragged) = (len / block, len % block);
+        let maxima = self.narrow(last, 0, len - ragged)?.reshaped(&ending(&[blocks, block]))?.rising_key()?.max(-1)?;
+        // In order of position, so that ties still go to the first.
+        let chosen = maxima.largest(k)?.cast(DType::U32)?.sorted(Direction::Ascending)?.cast(DType::I64)?;
+        let mut places =
+            (chosen.expand_dims(-1)? * block + iota(&[block], self.device())?).reshaped(&ending(&[k * block]))?;
+        if ragged > 0 {
+            let end = (iota(&[ragged], self.device())? + (len - ragged)).broadcast_to(ending(&[ragged]))?;
+            places = Tensor::concat([places, end], -1)?;
+        }
+        places.pick(&self.pick(&places)?.order(Direction::Descending)?.narrow(last, 0, k)?)
+    }
+
+    #[track_caller]
+    fn along_last(
+        &self,
+        name: &'static str,
+        axis: AxisNumber,
+        dtype: DType,
+        body: fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        op(name, [self], Ok(dtype), move |[x]| {
+            let axis = axis.among(x.ndim()?)?;
+            body(&x.moveaxis(axis, -1)?)?.moveaxis(-1, axis)
+        })
+    }
+}
+
+/// The stable order of each row of contiguous keys that differ only in their low `bits`.
+pub fn sort_keys(keys: &Tensor, bits: u32) -> Result<Tensor> {
+    Apply::new(Primitive::Argsort(bits as u8), keys.dtype()).on(&[keys])
+}
+
+fn first_largest(keys: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    let (shape, folded) = (keys.shape()?, axes.among(keys.ndim()?)?);
+    let along: Dims =
+        shape.iter().enumerate().map(|(axis, &len)| if folded.contains(&axis) { len } else { 1 }).collect();
+    let positions = iota(&along, keys.device())?.broadcast_to(shape)?;
+    if keys.dtype() == DType::U32 && keys.count_along(axes)? <= 1 << 32 {
+        // One pass: the key in the high half of a word, and the position counting down in the low.
+        let words = (keys ^ (1_u32 << 31)).cast(DType::I64)?.shift_left(32)? | (!positions.cast(DType::U32)?);
+        return (!words.max(axes)?.cast(DType::U32)?).cast(DType::I64);
+    }
+    keys.eq(keys.max(axes.keeping(true))?)?.select(positions, i64::MAX)?.min(axes)
+}
