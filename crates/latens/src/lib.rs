@@ -15,7 +15,7 @@
 //! on its result returns the error, with the operator's line. See [`AsyncLevel`] for when other
 //! failures are reported.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod device;

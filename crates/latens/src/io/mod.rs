@@ -1,1 +1,66 @@
 //! Tensor files: npy, npz and safetensors.
+//!
+//! ```
+//! use latens::io::{load_safetensors, save_safetensors};
+//! use latens::{Device, Tensor};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.safetensors");
+//! let device = Device::auto()?;
+//! save_safetensors(&path, [("bias", &Tensor::new([1.0, 2.0], &device)?)])?;
+//!
+//! let mut model = load_safetensors(&path, &device)?;
+//! model.insert("bias".into(), &model["bias"] + 1);
+//! save_safetensors(&path, &model)?;
+//! assert_eq!(load_safetensors(&path, &device)?["bias"].to_vec::<f64>()?, [2.0, 3.0]);
+//! # latens::Result::<()>::Ok(())
+//! ```
+//!
+//! A load returns once the elements are on the device, so what happens to the file afterwards does
+//! not matter. Nobody may change it in place during the call. A save is atomic: if it fails, the old
+//! file is as it was.
+//!
+//! Files may hold more dtypes than tensors do. `i8`, `i16` and `u16` load as `I32`, and `u64` loads
+//! as `I64` if every value fits. Any other is an [`ErrorKind::DType`](crate::ErrorKind::DType) error.
+//! A damaged file, or a pickle, is an [`ErrorKind::Io`](crate::ErrorKind::Io) error.
+
+mod decode;
+mod format;
+mod npy;
+mod npz;
+mod safetensors;
+mod sink;
+mod source;
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use latens_ir::ensure;
+
+pub use self::npy::{load_npy, save_npy};
+pub use self::npz::{load_npz, save_npz};
+pub use self::safetensors::{load_safetensors, save_safetensors};
+use crate::{Error, Result, Tensor};
+
+/// Says what `error` is about. One that blames an op already, as a failed tensor's does, stays as it is.
+fn about(subject: impl Display, error: Error) -> Error {
+    if error.location().is_some() { error } else { Error::new(error.kind(), format!("{subject}: {error}")) }
+}
+
+fn about_tensor(name: &str, error: Error) -> Error {
+    about(format_args!("tensor {name:?}"), error)
+}
+
+/// The tensors to save. This runs outside the public call, so that ops in a user's iterator keep their own lines.
+fn by_name(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+) -> Result<BTreeMap<String, Tensor>> {
+    let mut named = BTreeMap::new();
+    for (name, tensor) in tensors {
+        let name = name.as_ref();
+        let is_new = named.insert(name.to_owned(), tensor.borrow().clone()).is_none();
+        ensure!(is_new, InvalidArgument, "two tensors are named {name:?}");
+    }
+    Ok(named)
+}
