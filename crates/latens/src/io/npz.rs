@@ -20,7 +20,8 @@ use crate::tensor::call;
 use crate::{Device, Error, Result, Tensor};
 
 const SUFFIX: &str = ".npy";
-const MAX_NAME_BYTES: usize = u16::MAX as usize - SUFFIX.len();
+/// A zip entry's header, with its name, must fit in 64 KiB.
+const MAX_NAME_BYTES: usize = 65_000;
 /// No deflate stream expands by more than this.
 const MAX_EXPANSION: u64 = 1032;
 
