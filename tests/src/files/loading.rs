@@ -1,0 +1,131 @@
+//! Sound files load with the values that their writers meant.
+
+use latens::{DType, ErrorKind, bf16};
+
+use super::Format::{Npy, Npz, Safetensors};
+use super::*;
+use crate::support::{LEVELS, at_level, device, everywhere, fails};
+
+#[test]
+fn every_npy_version_and_order_gives_the_same_matrix() -> Result<()> {
+    everywhere(|device| {
+        let expected = named([("x", Tensor::new([[1.0_f32, 2.0, 3.0], [4.0, 5.0, 6.0]], device)?)]);
+        for file in [fixture!("v1.npy"), fixture!("v2.npy"), fixture!("v3.npy"), fixture!("fortran.npy")] {
+            assert_same(&Npy.parse(file, device)?, &expected);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn fortran_order_reverses_every_axis() -> Result<()> {
+    let x = &Npy.parse(fixture!("fortran_3d.npy"), &device())?["x"];
+    assert_eq!((x.shape()?, x.to_vec::<i32>()?), (&[2, 3, 4][..], (0..24).collect()));
+    Ok(())
+}
+
+#[test]
+fn scalars_and_empty_arrays_keep_their_shapes() -> Result<()> {
+    let device = &device();
+    assert_same(&Npy.parse(fixture!("scalar.npy"), device)?, &named([("x", Tensor::new(2.5, device)?)]));
+    let empty = Tensor::zeros([2, 0, 3], DType::F32, device)?;
+    assert_same(&Npy.parse(fixture!("empty.npy"), device)?, &named([("x", empty)]));
+    assert!(Npz.parse(fixture!("nothing.npz"), device)?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_shape_from_python_2_loads() -> Result<()> {
+    let file = npy_with("{'descr': '|u1', 'fortran_order': False, 'shape': (1L, 2L), }", &[7, 8]);
+    assert_eq!(Npy.parse(&file, &device())?["x"].shape()?, [1, 2]);
+    Ok(())
+}
+
+#[test]
+fn any_byte_but_zero_is_true() -> Result<()> {
+    let x = &Npy.parse(fixture!("loose_bools.npy"), &device())?["x"];
+    assert_eq!(x.cast(DType::U8)?.to_vec::<u8>()?, [0, 1, 1, 1].repeat(3));
+    assert_eq!(x.to_vec::<bool>()?, [false, true, true, true].repeat(3));
+    Ok(())
+}
+
+#[test]
+fn every_dtype_loads_exactly_in_either_byte_order() -> Result<()> {
+    let device = &device();
+    let mut expected = extremes(device)?;
+    expected.extend(named([
+        ("i8", Tensor::new([-128, 1, 127], device)?),
+        ("i16", Tensor::new([-32768, 1, 32767], device)?),
+        ("u16", Tensor::new([0, 1, 65535], device)?),
+        ("u64", Tensor::new([0, 1, i64::MAX], device)?),
+    ]));
+    assert_same(&Npz.parse(fixture!("dtypes.npz"), device)?, &expected);
+    assert_same(&Npz.parse(fixture!("big_endian.npz"), device)?, &expected);
+    assert_same(&Safetensors.parse(fixture!("dtypes.safetensors"), device)?, &expected);
+    let halves = Safetensors.parse(fixture!("bf16.safetensors"), device)?["bf16"].to_vec::<bf16>()?;
+    assert_eq!(halves, [-1.5, 2_f32.powi(100), f32::INFINITY].map(bf16::from_f32));
+    Ok(())
+}
+
+#[test]
+fn an_npz_that_was_written_to_a_pipe_loads() -> Result<()> {
+    let device = &device();
+    let grid = Tensor::new([[1.0_f32, 2.0, 3.0], [4.0, 5.0, 6.0]], device)?;
+    assert_same(&Npz.parse(fixture!("piped.npz"), device)?, &named([("grid", grid.clone()), ("fortran", grid)]));
+    Ok(())
+}
+
+#[test]
+fn unusual_names_load_as_they_were_given() -> Result<()> {
+    let device = &device();
+    assert_same(&Npz.parse(fixture!("names.npz"), device)?, &unusual_names(device)?);
+    assert_same(&Safetensors.parse(fixture!("names.safetensors"), device)?, &unusual_names(device)?);
+    Ok(())
+}
+
+#[test]
+fn a_header_length_that_looks_like_a_pickle_loads() -> Result<()> {
+    let header = format!("{:1$}", r#"{"x":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#, 0x0280);
+    assert_eq!(Safetensors.parse(&safetensors_with(&header, &[7]), &device())?["x"].item::<u8>()?, 7);
+    Ok(())
+}
+
+#[test]
+fn an_unsupported_dtype_is_named() {
+    let future = safetensors_with(r#"{"x":{"dtype":"Q3","shape":[],"data_offsets":[0,1]}}"#, &[0]);
+    for (format, file, cause) in [
+        (Npy, fixture!("complex.npy"), "<c8 (complex)"),
+        (Npy, fixture!("text.npy"), "<U3"),
+        (Npy, fixture!("structured.npy"), "('x', '<f4')"),
+        (Npy, fixture!("large_u64.npy"), "9223372036854775808"),
+        (Safetensors, fixture!("complex.safetensors"), "\"z\": the safetensors dtype C64"),
+        (Safetensors, &future, "Q3"),
+    ] {
+        fails(format.parse(file, &device()), ErrorKind::DType, &["input.bin", cause]);
+    }
+}
+
+#[test]
+fn a_loaded_tensor_outlives_its_file() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, values) = (folder.path().join("x"), Vec::from_iter(0..300_000));
+    for (format, device) in FORMATS.into_iter().flat_map(|format| LEVELS.map(|level| (format, at_level(level)))) {
+        format.save(&path, &Tensor::new(&values[..], &device)?)?;
+        let loaded = format.load(&path, &device)?;
+        std::fs::File::create(&path)?;
+        assert!(loaded["x"].to_vec::<i32>()? == values, "{format:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_load_past_the_memory_limit_fails_at_the_call() -> Result<()> {
+    let (folder, small) = (tempfile::tempdir()?, device());
+    let path = folder.path().join("x");
+    small.set_memory_limit(Some(1 << 16));
+    for format in FORMATS {
+        format.save(&path, &Tensor::ones([1 << 19], DType::F32, &device())?)?;
+        assert!(fails(format.load(&path, &small), ErrorKind::OutOfMemory, &[]).as_async().is_none());
+    }
+    small.sync()
+}
