@@ -1,17 +1,20 @@
-//! Solves random linear systems by conjugate gradient, on the CPU and then on a GPU.
+//! Solves linear systems, random ones or your own, by conjugate gradient, on the CPU and then on a GPU.
 
 mod solver;
+mod system;
 
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Parser;
 use latens::{Device, Error, ErrorKind, Result, Tensor};
+use system::System;
 
 const TRIALS: u64 = 3;
 
 /// Solves A x = b by conjugate gradient, on the CPU and then on a GPU if there is one.
 ///
-/// Each of three trials draws M and x as integers in [-50, 50), and forms A = M Mᵀ and b = A x.
+/// Without --matrix, each of three trials draws M and x as integers in [-50, 50), and forms A = M Mᵀ and b = A x.
 #[derive(Parser)]
 #[command(name = "cg")]
 struct Options {
@@ -30,6 +33,15 @@ struct Options {
     /// The seed of the random systems
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Your own A: an npy file with a symmetric positive definite matrix, of any real dtype
+    #[arg(long, value_name = "A.npy", requires = "rhs", conflicts_with_all = ["size", "seed"])]
+    matrix: Option<PathBuf>,
+    /// Your own b: an npy file of shape [n] or [n, 1]
+    #[arg(long, value_name = "b.npy", requires = "matrix", conflicts_with_all = ["size", "seed"])]
+    rhs: Option<PathBuf>,
+    /// Save the x with the smallest residual here, as f64 in the shape of b, if it converged
+    #[arg(long, value_name = "x.npy", requires = "matrix", conflicts_with_all = ["size", "seed"])]
+    out: Option<PathBuf>,
 }
 
 fn positive(text: &str) -> Result<f64> {
@@ -45,6 +57,38 @@ fn main() -> Result<()> {
         Err(error) if options.gpu_id.is_some() => return Err(error),
         Err(error) => println!("Running on the CPU alone: {error}"),
     }
+    match options.matrix.as_ref().zip(options.rhs.as_ref()) {
+        Some((matrix, rhs)) => solve_files(matrix, rhs, &devices, &options),
+        None => solve_random(&devices, &options),
+    }
+}
+
+fn solve_files(matrix: &Path, rhs: &Path, devices: &[Device], options: &Options) -> Result<()> {
+    let system = System::load(matrix, rhs, &devices[0])?;
+    let System { a, b, .. } = &system;
+    println!("{}, {} unknowns", matrix.display(), b.size()?);
+    if let Some(gap) = system.asymmetry()? {
+        eprintln!("A is not symmetric: it differs from its transpose by up to {gap:.3e}. The method may fail.");
+    }
+    let mut solutions = Vec::new();
+    for device in devices {
+        let (x, has_converged) = solve(a, b, device, options)?;
+        let residual = (b - a.matmul(&x)?).norm(..)?.item::<f64>()?;
+        println!(", residual norm {residual:.3e}");
+        solutions.extend(has_converged.then_some((residual, x)));
+    }
+    let Some((_, x)) = solutions.into_iter().min_by(|first, second| first.0.total_cmp(&second.0)) else {
+        let advice = "A must be symmetric positive definite; if it is, raise --max-iter or --tol";
+        return Err(Error::new(ErrorKind::Linalg, format!("it did not converge, so nothing was saved. {advice}")));
+    };
+    if let Some(out) = &options.out {
+        latens::io::save_npy(out, &x.reshape(system.rhs_shape)?)?;
+        println!("Saved x to {}", out.display());
+    }
+    Ok(())
+}
+
+fn solve_random(devices: &[Device], options: &Options) -> Result<()> {
     let n = options.size as usize;
     let mut rng = fastrand::Rng::with_seed(options.seed);
     for trial in 1..=TRIALS {
@@ -54,16 +98,16 @@ fn main() -> Result<()> {
         let answer = Tensor::from_vec(draw(n), [n], &devices[0])?;
         let a = m.matmul(&m.transpose(0, 1)?)?;
         let b = a.matmul(&answer)?;
-        for device in &devices {
-            let x = solve(&a, &b, device, &options)?;
+        for device in devices {
+            let (x, _) = solve(&a, &b, device, options)?;
             println!(", distance from x {:.3e}", (x - &answer).norm(..)?.item::<f64>()?);
         }
     }
     Ok(())
 }
 
-/// Solves on `device`, and starts a line that says how that went.
-fn solve(a: &Tensor, b: &Tensor, device: &Device, options: &Options) -> Result<Tensor> {
+/// Solves on `device`, and starts a line that says how that went. Returns x, and whether it converged.
+fn solve(a: &Tensor, b: &Tensor, device: &Device, options: &Options) -> Result<(Tensor, bool)> {
     let (a_there, b_there) = (a.to_device(device)?, b.to_device(device)?);
     device.sync()?;
     let start = Instant::now();
@@ -74,5 +118,5 @@ fn solve(a: &Tensor, b: &Tensor, device: &Device, options: &Options) -> Result<T
         None => format!("did not converge in {} iterations", options.max_iter),
     };
     print!("  {device:<7} {:7.3} s, {outcome}", start.elapsed().as_secs_f64());
-    x.to_device(b.device())
+    Ok((x.to_device(b.device())?, iterations.is_some()))
 }
