@@ -78,6 +78,37 @@ def gelu_chain(peer: Peer) -> Case:
     return Case(functools.partial(peer.compile(gelu), *inputs), calls=20)
 
 
+def softmax(peer: Peer) -> Case:
+    def from_primitives(x: Array) -> Array:
+        e = peer.xp.exp(x - peer.xp.amax(x, -1, keepdims=True))
+        return e / e.sum(-1, keepdims=True)
+
+    return Case(functools.partial(peer.compile(from_primitives), matrix(peer)), calls=20)
+
+
+def on_matrix(function: Callable[[Array], Array], calls: int, peer: Peer) -> Case | None:
+    """One library call, which only PyTorch is timed on."""
+    return Case(functools.partial(function, matrix(peer)), calls) if peer.is_torch and not peer.compiler else None
+
+
+def sort(peer: Peer) -> Case | None:
+    keys = peer.upload(normal(2**24))
+    return None if peer.compiler else Case(lambda: peer.xp.argsort(keys, stable=True), calls=10)
+
+
+def stencil(peer: Peer) -> Case:
+    def step(u: Array) -> Array:
+        inside = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+        if hasattr(u, "at"):
+            return u.at[1:-1, 1:-1].set(inside)
+        out = u.clone() if peer.is_torch else u.copy()
+        out[1:-1, 1:-1] = inside
+        return out
+
+    n = 8192 if peer.on_gpu else 2048
+    return Case(functools.partial(peer.compile(step), peer.upload(normal(n, n))), calls=10)
+
+
 def matmul(dtype: str, peer: Peer) -> Case | None:
     if (peer.compiler and peer.on_gpu) or not hasattr(peer.xp, dtype):
         return None
@@ -91,6 +122,13 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "small_ops": small_ops,
     "round_trip": round_trip,
     "gelu_chain": gelu_chain,
+    "softmax": softmax,
+    "sum_all": functools.partial(on_matrix, lambda x: x.sum(), 20),
+    "sum_axis0": functools.partial(on_matrix, lambda x: x.sum(0), 20),
+    "transpose_copy": functools.partial(on_matrix, lambda x: x.t().contiguous(), 20),
+    "cumsum": functools.partial(on_matrix, lambda x: x.view(-1).cumsum(0), 10),
+    "sort": sort,
+    "stencil": stencil,
     "matmul_f32": functools.partial(matmul, "float32"),
     "matmul_f64": functools.partial(matmul, "float64"),
     "matmul_bf16": functools.partial(matmul, "bfloat16"),

@@ -1,6 +1,6 @@
 //! Workloads on large arrays.
 
-use latens::{DType, Device, Result, Tensor};
+use latens::{DType, Device, Keep, Result, Tensor, s};
 
 use crate::case::{Case, agrees, normal};
 
@@ -25,6 +25,73 @@ pub fn gelu_chain(device: &Device) -> Result<Case> {
         0.5 * h * (1.0 + (0.7978845608 * (h + 0.044715 * h.powi(3))).tanh())
     };
     Ok(Case::new(gelu, move |result| agrees(result, SAMPLES, 1e-5, &expected)).calls(20, device))
+}
+
+pub fn softmax(device: &Device) -> Result<Case> {
+    let (x, host) = matrix(device)?;
+    let softmax = move || {
+        let e = (&x - x.max(Keep(-1))?).exp()?;
+        Ok(&e / e.sum(Keep(-1))?)
+    };
+    let ratio = move |at: usize, got: f64| {
+        got * host[at / COLUMNS * COLUMNS..][..COLUMNS].iter().map(|x| (x - host[at]).exp()).sum::<f64>()
+    };
+    let check = move |result: &[f64]| {
+        (0..result.len()).step_by(result.len() / 99).all(|at| (ratio(at, result[at]) - 1.0).abs() < 1e-5)
+    };
+    Ok(Case::new(softmax, check).calls(20, device))
+}
+
+pub fn sum_all(device: &Device) -> Result<Case> {
+    let (x, host) = matrix(device)?;
+    Ok(Case::new(move || x.sum(..), move |result| agrees(result, 1, 1e-4, |_| host.iter().sum())).calls(20, device))
+}
+
+pub fn sum_axis0(device: &Device) -> Result<Case> {
+    let (x, host) = matrix(device)?;
+    let expected = move |at: usize| host[at..].iter().step_by(COLUMNS).sum();
+    Ok(Case::new(move || x.sum(0), move |result| agrees(result, 100, 1e-4, &expected)).calls(20, device))
+}
+
+pub fn transpose_copy(device: &Device) -> Result<Case> {
+    let (x, host) = matrix(device)?;
+    let rows = host.len() / COLUMNS;
+    let check = move |result: &[f64]| agrees(result, SAMPLES, 0.0, |at| host[at % rows * COLUMNS + at / rows]);
+    Ok(Case::new(move || x.transpose(0, 1)?.contiguous(), check).calls(20, device))
+}
+
+pub fn cumsum(device: &Device) -> Result<Case> {
+    let (x, mut host) = matrix(device)?;
+    (1..host.len()).for_each(|at| host[at] += host[at - 1]);
+    // The running sum wanders some thousands from zero, and its rounding errors stay when it comes back.
+    let reach = host.iter().fold(0.0_f64, |reach, sum| reach.max(sum.abs()));
+    let check = move |result: &[f64]| result.iter().zip(&host).all(|(got, want)| (got - want).abs() < 1e-3 * reach);
+    Ok(Case::new(move || x.flatten()?.cumsum(0), check).calls(10, device))
+}
+
+pub fn sort(device: &Device) -> Result<Case> {
+    let (keys, host) = normal(&[1 << 24], DType::F32, 0, device)?;
+    let check = move |order: &[f64]| {
+        order.len() == host.len() && order.iter().map(|&at| (host[at as usize], at)).is_sorted_by(|a, b| a < b)
+    };
+    Ok(Case::new(move || keys.argsort(0), check).calls(10, device))
+}
+
+pub fn stencil(device: &Device) -> Result<Case> {
+    let n = if device.is_cuda() { 8192 } else { 2048 };
+    let (u, host) = normal(&[n, n], DType::F32, 0, device)?;
+    let step = move || {
+        let sum = u.slice(s![..-2, 1..-1])?
+            + u.slice(s![2.., 1..-1])?
+            + u.slice(s![1..-1, ..-2])?
+            + u.slice(s![1..-1, 2..])?;
+        u.slice_set(s![1..-1, 1..-1], 0.25 * sum)
+    };
+    let expected = move |at: usize| match [at / n, at % n].iter().all(|index| (1..n - 1).contains(index)) {
+        true => 0.25 * (host[at - n] + host[at + n] + host[at - 1] + host[at + 1]),
+        false => host[at],
+    };
+    Ok(Case::new(step, move |result| agrees(result, 1 << 20, 1e-6, &expected)).calls(10, device))
 }
 
 pub fn matmul(dtype: DType, device: &Device) -> Result<Case> {

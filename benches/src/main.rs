@@ -3,6 +3,7 @@
 mod arrays;
 mod case;
 mod loops;
+mod sweep;
 
 use clap::Parser;
 use latens::{Device, Error, ErrorKind, Result};
@@ -17,6 +18,13 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("small_ops", loops::small_ops),
     ("round_trip", loops::round_trip),
     ("gelu_chain", arrays::gelu_chain),
+    ("softmax", arrays::softmax),
+    ("sum_all", arrays::sum_all),
+    ("sum_axis0", arrays::sum_axis0),
+    ("transpose_copy", arrays::transpose_copy),
+    ("cumsum", arrays::cumsum),
+    ("sort", arrays::sort),
+    ("stencil", arrays::stencil),
     ("matmul_f32", |device| arrays::matmul(latens::DType::F32, device)),
     ("matmul_f64", |device| arrays::matmul(latens::DType::F64, device)),
     ("matmul_bf16", |device| arrays::matmul(latens::DType::BF16, device)),
@@ -32,10 +40,13 @@ struct Options {
     /// Time only the first call, which compiles the kernels or finds them in the cache
     #[arg(long)]
     first_call: bool,
+    /// Time every op along every kind of axis instead, for peers/sweep.py to compare
+    #[arg(long, exclusive = true)]
+    sweep: bool,
 }
 
 fn main() -> Result<()> {
-    let Options { workloads, first_call } = Options::parse();
+    let Options { workloads, first_call, sweep } = Options::parse();
     let names: Vec<_> = WORKLOADS.iter().map(|workload| workload.0).collect();
     if let Some(unknown) = workloads.iter().find(|name| !names.contains(&name.as_str())) {
         return Err(Error::new(
@@ -44,6 +55,9 @@ fn main() -> Result<()> {
         ));
     }
     let shared = Device::auto()?;
+    if sweep {
+        return sweep::run(&shared);
+    }
     for (name, prepare) in
         WORKLOADS.iter().filter(|(name, _)| workloads.is_empty() || workloads.iter().any(|n| n == name))
     {

@@ -3,6 +3,7 @@
 
 mod api;
 mod arithmetic;
+mod arrays;
 mod failures;
 mod files;
 mod fusion;

@@ -37,8 +37,8 @@ fn a_rows_bits_depend_on_neither_strides_nor_the_other_rows() -> Result<()> {
             assert_eq!(bits(&reduce(&columns, 0)?)?, expected, "{len}");
             assert_eq!(bits(&reduce(&first_row, 0)?)?, expected[..1], "{len}");
         }
-        let zeros = &columns * 0 + columns.sum(Keep(0))?;
-        assert_eq!(bits(&zeros.max(0)?)?, bits(&(&x * 0 + x.sum(Keep(1))?).max(1)?)?, "{len}");
+        let zeros = &columns * 0.0 + columns.sum(Keep(0))?;
+        assert_eq!(bits(&zeros.max(0)?)?, bits(&(&x * 0.0 + x.sum(Keep(1))?).max(1)?)?, "{len}");
     }
     Ok(())
 }

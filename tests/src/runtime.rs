@@ -56,7 +56,7 @@ fn long_chains_need_no_stack_whether_read_or_dropped() -> Result<()> {
             device.set_drop_enabled(drop_enabled);
             let mut x = Tensor::zeros([16], DType::F32, &device)?;
             for _ in 0..1_000_000 {
-                x = x + 1;
+                x += 1;
             }
             if is_read {
                 assert_eq!(x.to_vec::<f32>()?, [1e6; 16]);

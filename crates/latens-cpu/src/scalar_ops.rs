@@ -97,7 +97,8 @@ pub fn map(op: MapOp, t: DType) -> Result<Loop> {
         MapOp::Sinh => portable!(t, sinh, a),
         MapOp::Cosh => portable!(t, cosh, a),
         MapOp::Asinh => portable!(t, asinh, a),
-        MapOp::Acosh => portable!(t, acosh, a),
+        // libm's gives numbers for large negative arguments.
+        MapOp::Acosh => floats!(t => T, |a| if a < 1.0 { T::NAN } else { libm::Libm::<T>::acosh(a) }),
         MapOp::Atanh => portable!(t, atanh, a),
         MapOp::Atan2 => portable!(t, atan2, a, b),
         MapOp::Hypot => portable!(t, hypot, a, b),

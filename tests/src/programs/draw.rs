@@ -97,7 +97,7 @@ impl<'a> Draw<'a> {
             Binary::Eq,
         ]);
         let axis = self.rng.choice(0..shape.len());
-        let op = match self.rng.u8(..100) {
+        let op = match self.rng.u8(..125) {
             0..27 => {
                 let (b, _, other) = self.input(|other| broadcast(&shape, other).is_some())?;
                 return (binary != Binary::Sub || dtype.promote(other) != DType::Bool)
@@ -123,15 +123,17 @@ impl<'a> Draw<'a> {
                 } else {
                     (0..shape.len()).filter(|_| self.rng.bool()).collect()
                 };
-                let op = self.pick(&[Reduction::Sum, Reduction::Max, Reduction::Mean, Reduction::Norm]);
+                let op =
+                    self.pick(&[Reduction::Sum, Reduction::Max, Reduction::Mean, Reduction::Norm, Reduction::Argmax]);
                 Op::Reduce(
-                    Some(op).filter(|&op| op != Reduction::Max || count(&shape) > 0)?,
+                    Some(op).filter(|&op| !matches!(op, Reduction::Max | Reduction::Argmax) || count(&shape) > 0)?,
                     axes,
                     self.rng.u8(..3) > 0,
                 )
             }
             76..83 => {
-                let factor = self.rng.choice((1..=12).filter(|&len| count(&shape) % len == 0).collect::<Vec<_>>())?;
+                let factor =
+                    self.rng.choice((1..=12).filter(|&len| count(&shape).is_multiple_of(len)).collect::<Vec<_>>())?;
                 let shape = self.pick(&[
                     vec![count(&shape)],
                     vec![factor, count(&shape) / factor],
@@ -156,6 +158,32 @@ impl<'a> Draw<'a> {
             }
             97 => Op::ThroughAnotherDevice,
             98 => return Some((Op::Simulated, Vec::new())),
+            100..110 => {
+                let (axis, len) = (axis?, Some(shape[axis?] as i64).filter(|&len| len > 0)?);
+                let start = self.rng.i64(0..len.min(6));
+                let end = if self.rng.bool() {
+                    len - self.rng.i64(0..2.min(len - start))
+                } else {
+                    self.rng.i64(start + 1..=len)
+                };
+                let range = [start, end, self.pick(&[1, 1, 1, 2, -1, -3])];
+                if self.rng.bool() {
+                    let (b, ..) = self.input(|other| count(other) > 0)?;
+                    return Some((Op::SliceSet(axis, range), vec![a, b]));
+                }
+                Op::Slice(axis, range)
+            }
+            110..114 => {
+                let (axis, rank) = (axis?, shape.len());
+                let fits = |b: &[usize]| b.len() == rank && (0..rank).all(|at| at == axis || b[at] == shape[at]);
+                let (b, ..) = self.input(|b| fits(b) && count(b) + count(&shape) <= MAX_ELEMENTS)?;
+                return Some((Op::Concat(axis), vec![a, b]));
+            }
+            114..117 => Op::Cumsum(axis?),
+            117..119 => Op::Argsort(axis?),
+            119..121 => Op::Take(axis?, Some(shape[axis?]).filter(|&len| len > 0)?, self.rng.usize(..=shape[axis?])),
+            121..123 => Op::ScatterAdd(axis?, Some(shape[axis?]).filter(|&len| len > 0)?),
+            123..125 => Op::MaskedSelect,
             _ => Op::BadReshape(count(&shape), self.rng.bool()),
         };
         (dtype != DType::Bool || !matches!(op, Op::Unary(Unary::Neg))).then(|| (op, vec![a]))

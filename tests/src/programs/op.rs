@@ -1,7 +1,7 @@
 //! The ops of a random program.
 
 use latens::testing::simulate_error;
-use latens::{DType, Device, ErrorKind, Keep, Result, Tensor};
+use latens::{DType, Device, ErrorKind, Keep, Result, SliceItem, Tensor};
 
 use crate::support::noise;
 
@@ -31,6 +31,7 @@ pub enum Reduction {
     Max,
     Mean,
     Norm,
+    Argmax,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +59,19 @@ pub enum Op {
         len: usize,
         bad: Option<i64>,
     },
+    /// Along an axis: a start, an end and a step.
+    Slice(usize, [i64; 3]),
+    /// Raises such a slice of the first input to the second's maximum.
+    SliceSet(usize, [i64; 3]),
+    Concat(usize),
+    Cumsum(usize),
+    Argsort(usize),
+    /// Along an axis of this length, this many.
+    Take(usize, usize, usize),
+    /// Adds the input to itself along an axis of this length, with repeated indices.
+    ScatterAdd(usize, usize),
+    /// The positive elements.
+    MaskedSelect,
     ThroughAnotherDevice,
     Simulated,
     /// A reshape to one element too many, directly or through a tensor.
@@ -67,6 +81,12 @@ pub enum Op {
 /// Indices that cover `-len..len`.
 pub fn indices(count: usize, len: usize) -> Vec<i64> {
     (0..count).map(|at| (at * 7 % (2 * len)) as i64 - len as i64).collect()
+}
+
+fn region(axis: usize, [start, end, step]: [i64; 3]) -> Vec<SliceItem> {
+    let range = SliceItem::range(start..end, step.abs());
+    let range = if step < 0 { SliceItem::range(end - 1..=start, step) } else { range };
+    (0..axis).map(|_| SliceItem::of(..)).chain([range]).collect()
 }
 
 fn opaque(lengths: &[usize], device: &Device) -> Result<Tensor> {
@@ -103,6 +123,19 @@ impl Op {
                 index.last_mut().into_iter().zip(bad).for_each(|(last, bad)| *last = *bad);
                 x().index_one_hot(&Tensor::from_vec(index, shape, device)?, *axis)
             }
+            Op::Slice(axis, range) => x().slice(region(*axis, *range)),
+            Op::SliceSet(axis, range) => x().slice_set(
+                region(*axis, *range),
+                x().slice(region(*axis, *range))?.maximum(inputs[1].max(..)?)?.cast(x().dtype())?,
+            ),
+            Op::Concat(axis) => Tensor::concat(inputs, *axis),
+            Op::Cumsum(axis) => x().cumsum(*axis),
+            Op::Argsort(axis) => x().argsort(*axis),
+            Op::Take(axis, len, count) => x().take(&Tensor::new(indices(*count, *len), device)?, *axis),
+            Op::ScatterAdd(axis, len) => {
+                x().scatter_add(&Tensor::new(indices(*len, len.div_ceil(3)), device)?, x(), *axis)
+            }
+            Op::MaskedSelect => x().masked_select(&x().gt(0)?),
             Op::ThroughAnotherDevice => {
                 x().to_device(&crate::support::at_level(device.async_level()))?.to_device(device)
             }
@@ -153,6 +186,7 @@ impl Reduction {
             Reduction::Max => x.max(axes),
             Reduction::Mean => x.mean(axes),
             Reduction::Norm => x.norm(axes),
+            Reduction::Argmax => x.argmax(axes),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What `ndarray` makes of one op, on the inputs that `latens` had.
 
-use latens::ndarray::{Array1, ArrayD, Axis, Dimension, Ix2, Zip};
+use latens::ndarray::{Array1, ArrayD, Axis, Dimension, Ix2, Slice, Zip, concatenate};
 use latens::{DType, Result, Tensor, bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::TestCaseResult;
@@ -44,6 +44,15 @@ fn larger(a: f64, b: f64) -> f64 {
     if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) }
 }
 
+/// The order of sorting: NaN is last.
+fn rank(a: f64, b: f64) -> std::cmp::Ordering {
+    a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+}
+
+fn slice([start, end, step]: [i64; 3]) -> Slice {
+    Slice::new(start as isize, Some(end as isize), step as isize)
+}
+
 fn binary(op: Binary, a: f64, b: f64) -> f64 {
     match op {
         Binary::Add => a + b,
@@ -81,7 +90,9 @@ fn product(a: &ArrayD<f64>, b: &ArrayD<f64>) -> ArrayD<f64> {
 }
 
 /// The exact result, and for a sum the size of its terms, which bounds its rounding error.
-fn expected(op: &Op, inputs: &[&Tensor], result: &Tensor) -> Result<Option<(ArrayD<f64>, Option<ArrayD<f64>>)>> {
+type Expected = (ArrayD<f64>, Option<ArrayD<f64>>);
+
+fn expected(op: &Op, inputs: &[&Tensor], result: &Tensor) -> Result<Option<Expected>> {
     let (shape, dtype) = (result.shape()?, result.dtype());
     let x = inputs.iter().map(|input| host(input)).collect::<Result<Vec<_>>>()?;
     if inputs
@@ -119,6 +130,60 @@ fn expected(op: &Op, inputs: &[&Tensor], result: &Tensor) -> Result<Option<(Arra
                 .map_collect(|&less, &a, &b| if less { a } else { b })
         }
         Op::Reduce(Reduction::Max, axes, keep) => fold(&x[0], axes, *keep, f64::NEG_INFINITY, larger),
+        Op::Reduce(Reduction::Argmax, axes, _) => {
+            let order: Vec<_> =
+                (0..x[0].ndim()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
+            let values: Vec<_> = x[0].view().permuted_axes(order).iter().copied().collect();
+            let first_largest =
+                |row: &[f64]| (0..row.len()).rev().max_by(|&a, &b| rank(row[a], row[b])).unwrap() as f64;
+            ArrayD::from_shape_vec(shape, values.chunks(values.len() / result.size()?).map(first_largest).collect())
+                .unwrap()
+        }
+        Op::Slice(axis, range) => x[0].slice_axis(Axis(*axis), slice(*range)).to_owned(),
+        Op::SliceSet(axis, range) => {
+            let (both, mut raised) = (compared(), x[0].clone());
+            let floor = stored(x[1].iter().copied().fold(f64::NEG_INFINITY, larger), both);
+            let cast = if both.is_float() { saturated } else { stored };
+            raised
+                .slice_axis_mut(Axis(*axis), slice(*range))
+                .mapv_inplace(|a| cast(larger(stored(a, both), floor), dtype));
+            raised
+        }
+        Op::Concat(axis) => concatenate(Axis(*axis), &[x[0].view(), x[1].view()]).unwrap(),
+        Op::Cumsum(axis) => {
+            let [mut sums, mut terms] = [x[0].clone(), x[0].abs()];
+            [&mut sums, &mut terms]
+                .into_iter()
+                .for_each(|x| x.accumulate_axis_inplace(Axis(*axis), |before, x| *x += before));
+            // A running sum may be taken one element after another, so its error can grow with its length.
+            let steps = if dtype.is_float() { (shape[*axis] as f64).sqrt().max(1.0) } else { 1.0 };
+            return Ok(Some((sums, Some(terms * steps))));
+        }
+        Op::Argsort(axis) => {
+            let mut orders = x[0].clone();
+            for mut lane in orders.lanes_mut(Axis(*axis)) {
+                let mut order: Vec<_> = (0..lane.len()).collect();
+                order.sort_by(|&a, &b| rank(lane[a], lane[b]));
+                lane.iter_mut().zip(order).for_each(|(place, at)| *place = at as f64);
+            }
+            orders
+        }
+        Op::Take(axis, len, count) => x[0].select(
+            Axis(*axis),
+            &indices(*count, *len).iter().map(|at| at.rem_euclid(*len as i64) as usize).collect::<Vec<_>>(),
+        ),
+        Op::ScatterAdd(axis, len) => {
+            let scatter = |x: ArrayD<f64>| {
+                let mut sums = x.clone();
+                for (from, to) in indices(*len, len.div_ceil(3)).into_iter().enumerate() {
+                    let mut target = sums.index_axis_mut(Axis(*axis), to.rem_euclid(*len as i64) as usize);
+                    target += &x.index_axis(Axis(*axis), from);
+                }
+                sums
+            };
+            return Ok(Some((scatter(x[0].clone()), Some(scatter(x[0].abs())))));
+        }
+        Op::MaskedSelect => x[0].iter().copied().filter(|&value| value > 0.0).collect::<Array1<_>>().into_dyn(),
         Op::Reduce(op, axes, keep) => {
             let sum = |x: ArrayD<f64>| fold(&x, axes, *keep, 0.0, |a, b| a + b);
             let count =
@@ -163,7 +228,7 @@ pub fn check(op: &Op, inputs: &[&Tensor], result: &Tensor) -> TestCaseResult {
             let floor = if dtype == DType::F16 { 1.2e-7 } else { tiny * tiny };
             let slack =
                 4.0 * epsilon(dtype) * exact.abs() + floor + terms.map_or(0.0, |terms| depth * wide * terms + tiny);
-            let is_edge = terms.is_some_and(|terms| !(terms < 1.0 / tiny));
+            let is_edge = terms.is_some_and(|terms| terms.is_nan() || terms >= 1.0 / tiny);
             (got - exact).abs() <= slack && exact.is_finite()
                 || got == want
                 || (got.is_nan() && want.is_nan())

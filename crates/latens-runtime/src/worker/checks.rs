@@ -112,9 +112,6 @@ impl Worker {
                 let mut state = node.state.lock();
                 state.taint = state.taint.join(&taint).pruned();
                 taint = state.taint.clone();
-                if taint.failure().is_some() && op.kind != OpKind::Input {
-                    drop(state.take_recipe());
-                }
             }
             // A failure stays, and the readers' taints hold this one or an earlier, so they go too.
             if taint.failure().is_some() {

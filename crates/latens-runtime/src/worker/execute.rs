@@ -152,7 +152,8 @@ impl Worker {
         } else {
             let upload = node.state.lock().history().upload.take();
             let Some(Upload { from: Origin::Host(bytes), .. }) = upload.as_deref() else {
-                return Err(err!(Internal, "a tensor of shape {:?} has neither data nor a recipe", node.shape));
+                let failure = node.state.lock().taint.failure().map(|check| check.tell(None));
+                return Err(failure.unwrap_or_else(|| err!(Internal, "a tensor of shape {:?} has no data", node.shape)));
             };
             self.backend
                 .upload(&*storage.memory, (**bytes).as_ref())

@@ -39,14 +39,16 @@ pub struct Frame {
     /// The storage of the next step's inputs so far, which eviction must leave alone.
     pub pinned: Vec<Option<Arc<Storage>>>,
     pub checks: Vec<(ValueId, Arc<dyn Status>, Arc<Check>)>,
+    /// The values that are earlier tensors, whose recipes were fused in.
+    pub spliced: Vec<ValueId>,
     /// Whether recipes are still to be attached. Until then no node is let go.
     pub owes_recipes: bool,
 }
 
 impl Frame {
     pub fn new(ops: Ops, purpose: Purpose) -> Frame {
-        let (compiled, next, fusion, pinned, checks, owes_recipes) = Default::default();
-        Frame { ops, purpose, compiled, next, fusion, pinned, checks, owes_recipes }
+        let (compiled, next, fusion, pinned, checks, spliced, owes_recipes) = Default::default();
+        Frame { ops, purpose, compiled, next, fusion, pinned, checks, spliced, owes_recipes }
     }
 
     pub fn remaining_steps(&self) -> &[Step] {
@@ -74,6 +76,20 @@ impl Frame {
                 output.repeats.iter().for_each(|&repeat| graph.skip(repeat));
             }
             step.checks.iter().for_each(|&check| graph.skip(check));
+        }
+        // A recompute may have made a value of this frame on its way, and its recipe may be gone.
+        for value in graph.structure.values() {
+            let is_made = self.ops.nodes[value.index()].as_ref().is_some_and(|node| node.is_resident());
+            if is_made && matches!(graph.structure.op(value).kind, OpKind::Primitive(_) | OpKind::Same(_)) {
+                graph.replace(value, OpKind::Input);
+            }
+        }
+        // An earlier tensor must not fail for want of room now, so only a nameless copy of it stays.
+        for value in self.spliced.drain(..) {
+            let op = &mut graph.structure.ops[value.index()];
+            if op.kind != OpKind::Input {
+                (op.demand, self.ops.nodes[value.index()]) = (Demand::Unseen, None);
+            }
         }
         for (op, node) in graph.structure.ops.iter_mut().zip(&self.ops.nodes) {
             // A recipe may need it, even if the op that was to read it now never runs.
@@ -164,10 +180,10 @@ impl Worker {
         if inputs.all(|node| self.upload_or_fail(node)) {
             for output in &step.outputs {
                 let failure = self.checks.fail(Order::next(), frame.ops.sites[output.value.index()], error.clone());
+                // Its recipe stays: a healthy result that it was fused into may be recomputed through it.
                 let mut state = frame.node(output.value).state.lock();
                 state.taint = state.taint.join(&failure);
-                let recipe = state.take_recipe();
-                drop((state, recipe));
+                drop(state);
                 frame.ops.graph.replace(output.value, OpKind::Input);
             }
             for (value, _, check) in frame.checks.iter().filter(|_| step.outputs.is_empty()) {

@@ -26,7 +26,12 @@ struct Heirs {
 impl Worker {
     /// Frees the orphans that are worth it. This may run recipes, so no frame may be under way.
     pub(super) fn free_orphans(&mut self) {
+        // Recomputing holds an orphan for a while, after which it is listed again.
+        let mut seen = HashSet::default();
         while let Some(orphan) = self.next_orphan() {
+            if !seen.insert(Arc::as_ptr(&orphan)) {
+                continue;
+            }
             let Heirs { mut resident, missing } = heirs(&orphan);
             let needed: usize = missing.iter().map(|node| node.bytes()).sum();
             if !missing.is_empty() {
@@ -94,7 +99,7 @@ fn heirs(orphan: &Arc<Node>) -> Heirs {
         }
         if node.is_resident() {
             heirs.resident.push(node);
-        } else if node.uses().is_abandoned() {
+        } else if node.uses().is_abandoned() || node.state.lock().taint.failure().is_some() {
             stack.extend(dependents(&node));
         } else {
             heirs.missing.push(node);

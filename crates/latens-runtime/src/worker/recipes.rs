@@ -29,7 +29,9 @@ impl Worker {
         for output in frame.remaining_steps().iter().flat_map(|step| &step.outputs) {
             wanted[output.value.index()] = true;
         }
-        self.attach_recipes(frame, wanted, |_| false);
+        self.attach_recipes(frame, wanted.clone(), |_| false);
+        // A hold on a result that is fused away would make a recompute write it.
+        frame.ops.nodes.iter_mut().zip(wanted).filter(|(_, wanted)| !wanted).for_each(|(node, _)| *node = None);
     }
 
     /// Gives recipes to the results that the plan leaves unwritten, back to what it does write.
@@ -67,14 +69,12 @@ impl Worker {
                 Operand::Value(read, view) => {
                     let input = Arc::clone(frame.node(read));
                     depth = depth.max(add_dependent(&input, &node));
-                    Operand::Value(input, Option::map(view, Box::new))
+                    Operand::Value(input, Option::<Layout>::map(view, Box::new))
                 }
             };
             let operands: SmallVec<[_; 2]> = operands.into_iter().map(link).collect();
             let first_shape = match operands.first() {
-                Some(Operand::Value(input, view)) => {
-                    view.as_ref().map_or(&input.shape[..], |view: &Box<Layout>| &view.shape)
-                }
+                Some(Operand::Value(input, view)) => view.as_ref().map_or(&input.shape[..], |view| &view.shape),
                 _ => &[],
             };
             let work = estimate_work(primitive, &node.shape, first_shape);
@@ -130,7 +130,7 @@ impl Worker {
             for (node, recipe) in splices.remove(&value.index()).into_iter().flatten() {
                 if !builder.places.contains_key(&Arc::as_ptr(&node)) {
                     let hold = builder.hold(&node);
-                    builder.recipe(self, hold, &recipe, false);
+                    frame.spliced.push(builder.recipe(self, hold, &recipe, false));
                 }
             }
             let place = match &node {
@@ -242,7 +242,7 @@ impl Builder {
         place
     }
 
-    fn recipe(&mut self, worker: &Worker, node: Hold, recipe: &Recipe, is_target: bool) {
+    fn recipe(&mut self, worker: &Worker, node: Hold, recipe: &Recipe, is_target: bool) -> ValueId {
         let operands: SmallVec<[_; 3]> = recipe
             .operands
             .iter()
@@ -265,5 +265,6 @@ impl Builder {
             .add(usize::from(is_target || (reads_memory && (is_wanted || uses.has_handles()))));
         self.places.insert(Arc::as_ptr(&node), place);
         self.ops.nodes[place.index()] = Some(node);
+        place
     }
 }
