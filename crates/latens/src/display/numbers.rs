@@ -26,7 +26,8 @@ pub fn aligned(numbers: &[Number], dtype: DType, precision: usize) -> Vec<String
     let (least, most) = sizes.fold((f64::INFINITY, 0.0_f64), |(least, most), size| (least.min(size), most.max(size)));
     let rounded =
         |value: f64| Number::Float(value).encode(dtype).map_or(value, |bits| Number::decode(bits, dtype).to_f64());
-    let words: Vec<Option<String>> = if most >= large(dtype, 1e8) || least < rounded(1e-4) || most / least > 1000.0 {
+    let is_spread = rounded(most / least) > 1000.0;
+    let words: Vec<Option<String>> = if most >= large(dtype, 1e8) || least < rounded(1e-4) || is_spread {
         let digits = |value| {
             let (digits, _) = split_exponent(&shortest(value, dtype));
             let cut = digits.split_once('.').is_some_and(|(_, fraction)| fraction.len() > precision);
@@ -76,15 +77,18 @@ fn shortest(value: f64, dtype: DType) -> String {
     let reads_back = |text: &String| {
         text.parse().is_ok_and(|read| Number::Float(read).encode(dtype) == Number::Float(value).encode(dtype))
     };
-    match dtype {
-        DType::F32 => format!("{:e}", value as f32),
-        _ => (0..6).map(|digits| format!("{value:.digits$e}")).find(reads_back).unwrap_or_else(|| format!("{value:e}")),
-    }
+    // Of two that are equally near, Rust's shortest form takes the larger, and NumPy the even one.
+    let known = if dtype == DType::F64 { format!("{value:e}") } else { format!("{:e}", value as f32) };
+    let most = split_exponent(&known).0.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+    (0..=most).map(|digits| format!("{value:.digits$e}")).find(reads_back).unwrap_or(known)
 }
 
 /// The digits before and after the point.
 fn positional(value: f64, dtype: DType, precision: usize) -> (String, String) {
-    let mut text = shortest(value, dtype).parse().unwrap_or(value).to_string();
+    let (digits, exponent) = split_exponent(&shortest(value, dtype));
+    let places = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i32) - exponent;
+    let rounded: f64 = format!("{digits}e{exponent}").parse().unwrap_or(value);
+    let mut text = format!("{rounded:.0$}", places.max(0) as usize);
     if text.split_once('.').is_some_and(|(_, fraction)| fraction.len() > precision) {
         text = format!("{value:.precision$}");
     }
