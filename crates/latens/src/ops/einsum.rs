@@ -141,15 +141,19 @@ fn evaluate(inputs: &[Term], output: Option<Term>, operands: &[Tensor], dtype: D
     factors[0].arranged(&wanted)
 }
 
-/// The length of each label. An axis of length 1 broadcasts.
+/// The length of each label. An axis of length 1 broadcasts against other operands.
 fn lengths(factors: &[Factor]) -> Result<Vec<(Label, usize)>> {
     let mut lens: Vec<(Label, usize)> = Vec::new();
     for Factor { tensor, labels } in factors {
-        for (&label, &len) in labels.iter().zip(tensor.shape()?) {
+        let axes = || tensor.shape().map(|shape| labels.iter().zip(shape));
+        for (&label, &len) in axes()? {
+            let name = if let Label::Letter(letter) = label { letter.to_string() } else { "...".into() };
+            if let Some((_, other)) = axes()?.find(|(other, other_len)| **other == label && **other_len != len) {
+                return Err(err!(Shape, "{name:?} has lengths {len} and {other} in one operand"));
+            }
             match lens.iter_mut().find(|entry| entry.0 == label) {
                 Some((_, known)) if *known == 1 => *known = len,
                 Some(&mut (_, known)) => {
-                    let name = if let Label::Letter(letter) = label { letter.to_string() } else { "...".into() };
                     ensure!(len == known || len == 1, Shape, "{name:?} has lengths {known} and {len}");
                 }
                 None => lens.push((label, len)),
