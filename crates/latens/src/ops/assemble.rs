@@ -190,8 +190,8 @@ impl Tensor {
         op("diff", [self], Ok(self.dtype()), move |[x]| {
             let axis = axis.among(x.ndim()?)?;
             let len = x.shape()?[axis];
-            if times >= len {
-                return x.narrow(axis, 0, 0);
+            if times >= len || x.size()? == 0 {
+                return x.narrow(axis, 0, len.saturating_sub(times));
             }
             (len - times..len).rev().try_fold(x.clone(), |x, len| {
                 let (later, earlier) = (x.narrow(axis, 1, len)?, x.narrow(axis, 0, len)?);
