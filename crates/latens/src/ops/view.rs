@@ -153,6 +153,17 @@ impl Tensor {
         })
     }
 
+    /// The shape that tensors of these shapes broadcast to.
+    #[track_caller]
+    pub fn broadcast_shapes(shapes: impl IntoIterator<Item: AsRef<[usize]>>) -> Result<Vec<usize>> {
+        call("broadcast_shapes", || {
+            let join =
+                |joined: Dims, shape: &[usize]| check_shape(shape).and_then(|()| broadcast_shapes(&joined, shape));
+            let joined = shapes.into_iter().try_fold(Dims::new(), |joined, shape| join(joined, shape.as_ref()))?;
+            check_shape(&joined).map(|()| joined.to_vec())
+        })
+    }
+
     /// The tensors, all broadcast to one shape.
     #[track_caller]
     pub fn broadcast_arrays<const N: usize>(tensors: [&Tensor; N]) -> Result<[Tensor; N]> {
