@@ -3,6 +3,7 @@
 
 mod api;
 mod arithmetic;
+mod conformance;
 mod failures;
 mod files;
 mod fusion;
