@@ -53,15 +53,15 @@ fn tensors_are_made_from_rules_in_every_dtype() -> Result<()> {
             assert_eq!(doubles(&Tensor::ones([], dtype, device)?.zeros_like()?)?, [0.]);
             assert_eq!(doubles(&Tensor::arange(0..2, dtype, device)?)?, [0., 1.]);
         }
-        assert_eq!(Tensor::arange_step(5..-5, -3, DType::I32, device)?.to_vec::<i32>()?, [5, 2, -1, -4]);
-        assert_eq!(Tensor::arange_step(0.0..1.0, 0.25, DType::F32, device)?.to_vec::<f32>()?, [0., 0.25, 0.5, 0.75]);
+        assert_eq!(Tensor::arange_step(5, -5, -3, DType::I32, device)?.to_vec::<i32>()?, [5, 2, -1, -4]);
+        assert_eq!(Tensor::arange_step(0.0, 1.0, 0.25, DType::F32, device)?.to_vec::<f32>()?, [0., 0.25, 0.5, 0.75]);
         assert_eq!(
             Tensor::arange(i64::MAX - 2..i64::MAX, DType::I64, device)?.to_vec::<i64>()?,
             [i64::MAX - 2, i64::MAX - 1]
         );
-        assert_eq!(Tensor::arange_step(0..3, -1, DType::U8, device)?.shape()?, [0]);
+        assert_eq!(Tensor::arange_step(0, 3, -1, DType::U8, device)?.shape()?, [0]);
         fails(Tensor::arange(0..257, DType::U8, device), ErrorKind::InvalidArgument, &["256"]);
-        fails(Tensor::arange_step(0..1, 0, DType::I32, device), ErrorKind::InvalidArgument, &[]);
+        fails(Tensor::arange_step(0, 1, 0, DType::I32, device), ErrorKind::InvalidArgument, &[]);
         fails(Tensor::arange(0.0..f64::NAN, DType::F32, device), ErrorKind::InvalidArgument, &["NaN"]);
         Ok(())
     })

@@ -187,7 +187,7 @@ fn large_selections_agree_with_filtering_on_the_host() -> Result<()> {
     }
     host.sort_unstable();
     let (sorted, probes) =
-        (Tensor::new(&host, &device)?, Tensor::arange_step(-60_000..60_000, 7, DType::I32, &device)?);
+        (Tensor::new(&host, &device)?, Tensor::arange_step(-60_000, 60_000, 7, DType::I32, &device)?);
     let places = probes.to_vec::<i32>()?.into_iter().map(|probe| host.partition_point(|&value| value <= probe) as i64);
     assert!(sorted.searchsorted(&probes, Side::Right)?.to_vec::<i64>()?.into_iter().eq(places));
     host.dedup();

@@ -4,6 +4,7 @@
 mod api;
 mod arithmetic;
 mod arrays;
+mod conformance;
 mod failures;
 mod files;
 mod fusion;

@@ -84,14 +84,20 @@ impl Tensor {
     /// The numbers of `range`, one apart.
     #[track_caller]
     pub fn arange(range: Range<impl Scalar>, dtype: DType, device: &Device) -> Result<Tensor> {
-        call("arange", || Tensor::arange_step(range, 1, dtype, device))
+        call("arange", || Tensor::arange_step(range.start, range.end, 1, dtype, device))
     }
 
-    /// The numbers from `range.start`, `step` apart, that come before `range.end`. A dtype that is no
+    /// The numbers from `start`, `step` apart, that come before `end`. A dtype that is no
     /// float must hold them exactly.
     #[track_caller]
-    pub fn arange_step(range: Range<impl Scalar>, step: impl Scalar, dtype: DType, device: &Device) -> Result<Tensor> {
-        let (start, end, step) = (range.start.to_number(), range.end.to_number(), step.to_number());
+    pub fn arange_step<S: Scalar>(
+        start: S,
+        end: S,
+        step: impl Scalar,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let (start, end, step) = (start.to_number(), end.to_number(), step.to_number());
         call("arange_step", || {
             let finite = [start, end, step].iter().all(|number| number.to_f64().is_finite());
             ensure!(finite && step.to_f64() != 0.0, InvalidArgument, "cannot count from {start} to {end} by {step}");
