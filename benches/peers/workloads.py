@@ -117,6 +117,41 @@ def matmul(dtype: str, peer: Peer) -> Case | None:
     return Case(lambda: m @ m, calls=10)
 
 
+def draws(peer: Peer) -> int:
+    return 2**28 if peer.on_gpu else 2**24
+
+
+def filled(method: str, parameters: tuple[float, ...], peer: Peer) -> Case | None:
+    """One of PyTorch's samplers, into memory that it already has."""
+    if not peer.is_torch or peer.compiler:
+        return None
+    return Case(functools.partial(getattr(peer.xp.empty(draws(peer), device="cuda"), method), *parameters), calls=5)
+
+
+def of_normals(function: Callable[[Array], Array], peer: Peer) -> Callable[[], Array]:
+    """Draws standard normals and applies `function`, compiled together where the peer compiles."""
+    if peer.is_torch:
+        return peer.compile(lambda: function(peer.xp.randn(draws(peer), device="cuda")))
+    if peer.compiler:
+        import jax
+
+        keyed = peer.compile(lambda key: function(jax.random.normal(key, (draws(peer),), peer.xp.float32)))
+        return functools.partial(keyed, jax.random.key(0))
+    rng = peer.xp.random.default_rng(0)
+    return lambda: function(rng.standard_normal(draws(peer), dtype=peer.xp.float32))
+
+
+def monte_carlo(peer: Peer) -> Case:
+    mean = of_normals(lambda z: (100 * peer.xp.exp(0.03 + 0.2 * z) - 100).clip(0, None).mean(), peer)
+    return Case(lambda: float(mean()), calls=5)
+
+
+def multinomial(k: int, peer: Peer) -> Case | None:
+    if not peer.is_torch or peer.compiler:
+        return None
+    return Case(functools.partial(peer.xp.multinomial, peer.xp.rand(4096, 50257, device="cuda"), k), calls=5)
+
+
 WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "cg": cg,
     "small_ops": small_ops,
@@ -132,4 +167,14 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "matmul_f32": functools.partial(matmul, "float32"),
     "matmul_f64": functools.partial(matmul, "float64"),
     "matmul_bf16": functools.partial(matmul, "bfloat16"),
+    "uniform": functools.partial(filled, "uniform_", ()),
+    "normal": lambda peer: Case(of_normals(lambda z: z, peer), calls=5),
+    "log_normal": functools.partial(filled, "log_normal_", (0, 1)),
+    "exponential": functools.partial(filled, "exponential_", ()),
+    "geometric": functools.partial(filled, "geometric_", (0.1,)),
+    "bernoulli": functools.partial(filled, "bernoulli_", (0.3,)),
+    "dropout": lambda peer: on_matrix(lambda x: peer.xp.native_dropout(x, 0.1, True), 20, peer),
+    "monte_carlo": monte_carlo,
+    "multinomial_1": functools.partial(multinomial, 1),
+    "multinomial_64": functools.partial(multinomial, 64),
 }

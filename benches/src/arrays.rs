@@ -8,7 +8,7 @@ const COLUMNS: usize = 4096;
 const SAMPLES: usize = 1000;
 
 /// The matrix X of the array workloads.
-fn matrix(device: &Device) -> Result<(Tensor, Vec<f64>)> {
+pub fn matrix(device: &Device) -> Result<(Tensor, Vec<f64>)> {
     normal(&[if device.is_cuda() { 16384 } else { 2048 }, COLUMNS], DType::F32, 0, device)
 }
 

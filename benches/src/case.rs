@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use latens::random::{Distribution::Normal, Rng};
 use latens::{DType, Device, Error, Result, Tensor};
 
 const WARM_UPS: usize = 2;
@@ -81,9 +82,7 @@ pub fn agrees(result: &[f64], samples: usize, tolerance: f64, expected: impl Fn(
 
 /// Standard normal values, on the device and on the host.
 pub fn normal(shape: &[usize], dtype: DType, seed: u64, device: &Device) -> Result<(Tensor, Vec<f64>)> {
-    let mut rng = fastrand::Rng::with_seed(seed);
-    let draw = |_| (0..4).map(|_| rng.f32() - 0.5).sum::<f32>() * 3_f32.sqrt();
-    let tensor = Tensor::from_vec((0..shape.iter().product()).map(draw).collect(), shape, device)?.cast(dtype)?;
+    let tensor = Rng::new(seed).sample(Normal { mean: 0.0, std: 1.0 }, shape, dtype, device)?;
     tensor.wait()?;
     doubles(&tensor).map(|values| (tensor, values))
 }

@@ -6,6 +6,7 @@ mod chain;
 mod solver;
 
 use latens::ndarray::{Array1, Array2};
+use latens::random::{Distribution::Integers, Rng};
 use latens::{DType, Device, Result, Tensor};
 
 use crate::case::{Case, agrees, doubles, normal};
@@ -13,11 +14,11 @@ use crate::case::{Case, agrees, doubles, normal};
 pub fn cg(device: &Device) -> Result<Case> {
     const N: usize = 2000;
     let iterations = if device.is_cuda() { 500 } else { 200 };
-    let mut rng = fastrand::Rng::with_seed(0);
-    let mut draw = |count| (0..count).map(|_| f64::from(rng.i32(-50..50))).collect();
-    let m = Tensor::from_vec(draw(N * N), [N, N], device)?;
+    let mut rng = Rng::new(0);
+    let mut draw = |shape: &[usize]| rng.sample(Integers { low: -50, high: 50 }, shape, DType::F64, device);
+    let m = draw(&[N, N])?;
     let a = m.matmul(&m.transpose(0, 1)?)?;
-    let b = a.matmul(&Tensor::from_vec(draw(N), [N], device)?)?;
+    let b = a.matmul(&draw(&[N])?)?;
     let (host_a, host_b) =
         (Array2::from_shape_vec([N, N], doubles(&a)?).expect("A is square"), Array1::from(doubles(&b)?));
     let check = move |x: &[f64]| {

@@ -3,9 +3,11 @@
 mod arrays;
 mod case;
 mod loops;
+mod random;
 mod sweep;
 
 use clap::Parser;
+use latens::random::Distribution::*;
 use latens::{Device, Error, ErrorKind, Result};
 
 use crate::case::Case;
@@ -28,6 +30,16 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("matmul_f32", |device| arrays::matmul(latens::DType::F32, device)),
     ("matmul_f64", |device| arrays::matmul(latens::DType::F64, device)),
     ("matmul_bf16", |device| arrays::matmul(latens::DType::BF16, device)),
+    ("uniform", |device| random::sample(Uniform { low: 0.0, high: 1.0 }, 0.5, device)),
+    ("normal", |device| random::sample(Normal { mean: 0.0, std: 1.0 }, 0.0, device)),
+    ("log_normal", |device| random::sample(LogNormal { mean: 0.0, std: 1.0 }, 0.5_f64.exp(), device)),
+    ("exponential", |device| random::sample(Exponential { rate: 1.0 }, 1.0, device)),
+    ("geometric", |device| random::sample(Geometric { p: 0.1 }, 10.0, device)),
+    ("bernoulli", |device| random::sample(Bernoulli { p: 0.3 }, 0.3, device)),
+    ("dropout", random::dropout),
+    ("monte_carlo", random::monte_carlo),
+    ("multinomial_1", |device| random::multinomial(1, device)),
+    ("multinomial_64", |device| random::multinomial(64, device)),
     ("recompute_free", |device| loops::recompute(None, device)),
     ("recompute_30", |device| loops::recompute(Some(0.3), device)),
 ];

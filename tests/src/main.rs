@@ -13,6 +13,7 @@ mod memory;
 mod process;
 mod products;
 mod programs;
+mod random;
 mod reductions;
 mod runtime;
 mod support;

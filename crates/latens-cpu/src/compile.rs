@@ -1,6 +1,7 @@
 //! Turns a kernel into the instructions of the tile interpreter.
 
 use latens_ir::kernel::{Action, Kernel, Level, MAX_RESIDENT_ROW, Register};
+use latens_ir::random::Word;
 use latens_ir::{MapOp, Result};
 
 use crate::fold::{self, Fold};
@@ -38,6 +39,11 @@ pub struct Place {
 pub enum Work {
     Scalar(usize),
     Position(Place),
+    Random {
+        place: Place,
+        word: Word,
+        stream: [Register; 3],
+    },
     Load(Place),
     Gather {
         place: Place,
@@ -135,6 +141,9 @@ impl Compiler<'_> {
         let work = match instructions[at].action {
             Action::Scalar(index) => Work::Scalar(index),
             Action::Position { access } => Work::Position(self.place(0, access, level)),
+            Action::Random { access, word, stream } => {
+                Work::Random { place: self.place(0, access, level), word, stream }
+            }
             Action::Load { buffer, access } => Work::Load(self.place(buffer, access, level)),
             Action::Gather { buffer, access, index, len, stride } => Work::Gather {
                 place: self.place(buffer, access, level),
@@ -250,7 +259,7 @@ impl Work {
         let (registers, count) = match *self {
             Self::Scalar(_) | Self::Position(_) | Self::Load(_) => ([0; 3], 0),
             Self::Gather { index: value, .. } | Self::Spread(value) | Self::Store(_, value) => ([value; 3], 1),
-            Self::Map { operands, .. } => (operands, 3),
+            Self::Map { operands, .. } | Self::Random { stream: operands, .. } => (operands, 3),
             Self::Reduce { operands: [a, b], .. } | Self::Check { bad: a, payload: b, .. } => ([a, b, b], 2),
         };
         registers.into_iter().take(count)

@@ -9,6 +9,7 @@ mod lanes;
 mod math;
 mod matmul;
 mod memory;
+mod random;
 mod scalar_ops;
 mod sequences;
 mod threads;

@@ -82,6 +82,8 @@ pub fn map(op: MapOp, t: DType) -> Result<Loop> {
         MapOp::ShiftRight => integers!(t => T, |a, b| a.shift_right(b)),
         MapOp::OrderKey if t == DType::F32 => Some(scalar_loop!(f32, u8 => u32, |a| single_key(a))),
         MapOp::OrderKey => (t == DType::F64).then_some(scalar_loop!(f64, u8 => i64, |a| double_key(a))),
+        MapOp::ToBits | MapOp::FromBits => map(MapOp::Copy, t).ok(),
+        MapOp::MulHigh => Some(scalar_loop!(u64, u64 => u64, |a, b| ((u128::from(a) * u128::from(b)) >> 64) as u64)),
         MapOp::Pow => integers!(t => T, |a, b| a.power(b)).or(portable!(t, pow, a, b)),
         MapOp::Erf => floats!(t => T, |a| a.vector_erf()),
         MapOp::Expm1 => portable!(t, expm1, a),

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use crate::compile::{Code, Instruction, Place, Tiling, Work};
 use crate::fold::{Pairwise, Strands};
 use crate::lanes::{Chunk, LANES, Lane, by_size};
-use crate::memory;
 use crate::threads::Shared;
 use crate::walk::Run;
+use crate::{memory, random};
 
 /// The least payload that a check has reported.
 #[derive(Default)]
@@ -185,6 +185,29 @@ impl<'a> Interpreter<'a> {
                     place.walk.for_each(self.base(place), first, len, |done, run| {
                         let out = std::slice::from_raw_parts_mut(room.cast::<i64>().add(done), run.len);
                         out.iter_mut().zip(0..).for_each(|(out, at)| *out = (run.start + at * run.stride) as i64);
+                    });
+                    lane(room, size, len)
+                }
+                &Work::Random { ref place, word, stream } => {
+                    let stream = stream.map(|register| self.registers[register].get::<u64>(0));
+                    place.walk.for_each(self.base(place), first, len, |done, run| match size {
+                        1 => {
+                            let out = std::slice::from_raw_parts_mut(room.cast::<u8>().add(done), run.len);
+                            let (start, stride) = (run.start as u8, run.stride as u8);
+                            out.iter_mut().enumerate().for_each(|(at, out)| *out = (start ^ (at as u8 & stride)) & 1);
+                        }
+                        4 => random::fill(
+                            std::slice::from_raw_parts_mut(room.cast::<u32>().add(done), run.len),
+                            run,
+                            word,
+                            stream,
+                        ),
+                        _ => random::fill(
+                            std::slice::from_raw_parts_mut(room.cast::<u64>().add(done), run.len),
+                            run,
+                            word,
+                            stream,
+                        ),
                     });
                     lane(room, size, len)
                 }

@@ -6,6 +6,7 @@
 use smallvec::SmallVec;
 
 use crate::layout::numel;
+use crate::random::Word;
 use crate::{DType, Dims, MapOp, ReduceOp, Strides};
 
 /// The longest row whose reductions may feed its elements within one kernel.
@@ -51,6 +52,8 @@ pub enum Action {
     Scalar(usize),
     /// The position that an access maps to, as `I64`.
     Position { access: usize },
+    /// The random word for that position. `stream` has the key, the draw and the first block.
+    Random { access: usize, word: Word, stream: [Register; 3] },
     /// Reads a buffer.
     Load { buffer: usize, access: usize },
     /// Reads a buffer `index` (an `I64`) steps of `stride` further on. See `Primitive::Gather`.
@@ -76,6 +79,7 @@ impl Action {
                 SmallVec::from_slice(&[value])
             }
             Self::Map(_, ref operands) | Self::Reduce(_, ref operands) => operands.clone(),
+            Self::Random { stream, .. } => SmallVec::from_buf(stream),
             Self::Check { bad, payload, .. } => SmallVec::from_slice(&[bad, payload]),
         }
     }

@@ -12,6 +12,7 @@ pub mod layout;
 mod map_op;
 pub mod number;
 mod primitive;
+pub mod random;
 pub mod task;
 
 pub use dtype::{DType, Kind};

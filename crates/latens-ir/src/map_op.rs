@@ -12,6 +12,10 @@ enum Domain {
     Bits,
     /// The integers.
     Whole,
+    /// `I32` and `I64`.
+    Signed,
+    /// `I64`, taken as unsigned.
+    Long,
     /// Floats. Anything else is converted to `F32` first.
     Floats,
 }
@@ -22,6 +26,8 @@ enum Gives {
     Bool,
     /// An integer that sorts as the float does, with the zeros equal and every NaN last.
     Key,
+    /// The same bits: `F32` and `I32` as each other, or `F64` and `I64`.
+    Bits,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,6 +90,9 @@ table! {
     ShiftLeft   "shift_left"    2 Whole   Same Exact;
     ShiftRight  "shift_right"   2 Whole   Same Exact;
     OrderKey    "order_key"     1 Floats  Key  Exact;
+    ToBits      "to_bits"       1 Floats  Bits Exact;
+    FromBits    "from_bits"     1 Signed  Bits Exact;
+    MulHigh     "mul_high"      2 Long    Same Exact;
     Pow         "pow"           2 Numbers Same Approximate;
     Erf         "erf"           1 Floats  Same Approximate;
     Expm1       "expm1"         1 Floats  Same Approximate;
@@ -128,6 +137,8 @@ impl MapOp {
         let fits = match domain {
             Domain::Any | Domain::Floats => true,
             Domain::Numbers => dtype.kind() != Kind::Bool,
+            Domain::Signed => matches!(dtype, DType::I32 | DType::I64),
+            Domain::Long => dtype == DType::I64,
             Domain::Whole => dtype.is_integer(),
             Domain::Bits => !dtype.is_float(),
         };
@@ -145,6 +156,12 @@ impl MapOp {
         match Self::ROWS[self as usize].3 {
             Gives::Same => compute,
             Gives::Bool => DType::Bool,
+            Gives::Bits => match (compute.is_float(), compute.size()) {
+                (true, 8) => DType::I64,
+                (true, _) => DType::I32,
+                (false, 8) => DType::F64,
+                (false, _) => DType::F32,
+            },
             Gives::Key if compute == DType::F64 => DType::I64,
             Gives::Key => DType::U32,
         }

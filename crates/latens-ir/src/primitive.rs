@@ -76,6 +76,8 @@ pub enum Primitive {
     Map(MapOp),
     /// Each element's row-major position, as `I64`.
     Iota,
+    /// Random `U32` or `I64` words. Its `I64` scalars are the key, the draw and the first block.
+    Random(crate::random::Word),
     /// Folds `axes` of operands that have one shape.
     Reduce {
         /// The fold.
@@ -111,7 +113,7 @@ impl Primitive {
     /// The shape of the result. `given` is the shape to fill, for an op that has one.
     pub fn shape(self, operands: &[&[usize]], given: Option<&[usize]>) -> Result<Dims> {
         let shape = match (self, operands) {
-            (Self::Map(_) | Self::Iota | Self::Blank, _) => {
+            (Self::Map(_) | Self::Iota | Self::Random(_) | Self::Blank, _) => {
                 let mut shapes = given.into_iter().chain(operands.iter().copied());
                 let mut shape = Dims::from_slice(shapes.next().unwrap_or_default());
                 for other in shapes {
@@ -177,6 +179,6 @@ impl Primitive {
 
     /// Whether it can share a kernel with the ops that read it.
     pub fn fuses(self) -> bool {
-        matches!(self, Self::Map(_) | Self::Iota | Self::Reduce { .. } | Self::Gather(_))
+        matches!(self, Self::Map(_) | Self::Iota | Self::Random(_) | Self::Reduce { .. } | Self::Gather(_))
     }
 }

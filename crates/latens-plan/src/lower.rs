@@ -142,6 +142,11 @@ impl Lowering<'_> {
         let op = self.structure.op(value);
         match (self.roles[value.index()], op.args[0]) {
             (Role::Constant(bits), _) => self.scalar(ScalarSource::Constant(bits), op.compute),
+            _ if let OpKind::Primitive(Primitive::Random(word)) = op.kind => {
+                let (stream, access) =
+                    ([0, 1, 2].map(|index| self.operand(value, index, DType::I64)), self.access(access, view));
+                self.emit(Action::Random { access, word, stream }, op.compute)
+            }
             (_, Arg::Scalar(..)) => self.operand(value, 0, op.compute),
             _ => {
                 let access = self.access(access, view);
@@ -192,9 +197,10 @@ impl Lowering<'_> {
         let operands = action.operands().into_iter().map(|at| self.kernel.instructions[at].level).max();
         let level = match action {
             Action::Reduce(..) => None,
-            Action::Position { access } | Action::Load { access, .. } | Action::Gather { access, .. } => {
-                operands.max(Some(self.kernel.accesses[access].level()))
-            }
+            Action::Position { access }
+            | Action::Random { access, .. }
+            | Action::Load { access, .. }
+            | Action::Gather { access, .. } => operands.max(Some(self.kernel.accesses[access].level())),
             _ => operands,
         };
         intern(&mut self.kernel.instructions, Instruction { action, dtype, level: level.unwrap_or(Level::Row) })

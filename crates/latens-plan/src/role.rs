@@ -60,7 +60,7 @@ fn role(structure: &Structure, value: ValueId) -> Role {
         OpKind::Primitive(primitive) => match primitive {
             Primitive::Reduce { op: fold, .. } if folds_nothing() => Role::Constant(fold.identity(op.compute)),
             Primitive::Matmul if folds_nothing() => Role::Constant(0),
-            Primitive::Iota => Role::Source,
+            Primitive::Iota | Primitive::Random(_) => Role::Source,
             Primitive::Map(MapOp::Copy) if matches!(op.args[0], Arg::Scalar(..)) => Role::Source,
             Primitive::Blank => Role::Blank,
             Primitive::Put if !folds_nothing() => Role::Fusable,

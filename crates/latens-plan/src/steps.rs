@@ -11,6 +11,10 @@ use crate::role::{self, Role, needs_memory};
 const MIN_UNWRITTEN_BYTES: usize = 256 << 10;
 /// The most ops in the recipe of an unwritten value.
 const MAX_RECIPE_OPS: usize = 32;
+/// The same for a recipe that reads little memory, such as a random draw's, whose value may not fit in any.
+const MAX_GENERATED_OPS: usize = 256;
+/// An intermediate this many times smaller than its kernel's results, such as a mask, is written too.
+const SMALL_SHARE: usize = 4;
 
 /// The launches that compute a window.
 #[derive(Debug, Default)]
@@ -139,6 +143,13 @@ fn choose_written(structure: &Structure, roles: &[Role], groups: &[Group], unwri
             }
         }
     }
+    unwritten.retain(|&value| {
+        let group = groups.iter().find(|group| group.members.binary_search(&value).is_ok());
+        let results = group.iter().flat_map(|group| &group.members).filter(|member| written[member.index()]);
+        written[value.index()] =
+            results.map(|&result| structure.bytes(result)).max() >= Some(SMALL_SHARE * structure.bytes(value));
+        !written[value.index()]
+    });
     written
 }
 
@@ -148,8 +159,8 @@ fn has_cheap_recipe(structure: &Structure, value: ValueId, written: &[bool]) -> 
         return false;
     }
     let (mut seen, mut visited) = (vec![value], 0);
-    let (mut ops, mut kept_bytes) = (0, 0);
-    while let Some(&next) = seen.get(visited).filter(|_| ops <= MAX_RECIPE_OPS) {
+    let (mut ops, mut kept_bytes, mut most) = (0, 0, MAX_GENERATED_OPS);
+    while let Some(&next) = seen.get(visited).filter(|_| ops <= most) {
         visited += 1;
         let op = structure.op(next);
         if !written[next.index()] {
@@ -162,9 +173,10 @@ fn has_cheap_recipe(structure: &Structure, value: ValueId, written: &[bool]) -> 
                     seen.push(read);
                 }
             }
-        } else if op.demand == Demand::Unseen {
-            kept_bytes += structure.bytes(next);
+        } else {
+            most = if structure.bytes(next) < MIN_UNWRITTEN_BYTES { most } else { MAX_RECIPE_OPS };
+            kept_bytes += if op.demand == Demand::Unseen { structure.bytes(next) } else { 0 };
         }
     }
-    ops <= MAX_RECIPE_OPS && kept_bytes < structure.bytes(value) / 2
+    ops <= most && kept_bytes < structure.bytes(value) / 2
 }

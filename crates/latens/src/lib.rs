@@ -22,6 +22,7 @@ mod device;
 mod display;
 pub mod io;
 mod ops;
+pub mod random;
 mod read;
 mod tensor;
 pub mod testing;

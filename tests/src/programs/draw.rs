@@ -75,7 +75,8 @@ impl<'a> Draw<'a> {
             1 => shape.iter_mut().filter(|_| self.rng.bool()).for_each(|len| *len = 1),
             _ => {}
         }
-        match self.rng.u8(..6) {
+        match self.rng.u8(..8) {
+            2 => Op::Normal(shape, self.rng.u64(..3)),
             0 => Op::Full(shape, self.dtype(), self.rng.u8(..2)),
             1 => Op::Arange(shape, self.dtype()),
             _ => Op::Upload(shape, self.dtype(), self.rng.u64(..100)),

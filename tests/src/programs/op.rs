@@ -1,5 +1,6 @@
 //! The ops of a random program.
 
+use latens::random::{Distribution, Rng};
 use latens::testing::simulate_error;
 use latens::{DType, Device, ErrorKind, Keep, Result, SliceItem, Tensor};
 
@@ -39,6 +40,7 @@ pub enum Op {
     Upload(Vec<usize>, DType, u64),
     Full(Vec<usize>, DType, u8),
     Arange(Vec<usize>, DType),
+    Normal(Vec<usize>, u64),
     Cast(DType),
     Unary(Unary),
     Binary(Binary),
@@ -101,6 +103,9 @@ impl Op {
             Op::Full(shape, dtype, value) => Tensor::full(shape, *value, *dtype, device),
             Op::Arange(shape, dtype) => {
                 Tensor::arange(0..shape.iter().product::<usize>(), DType::I64, device)?.reshape(shape)?.cast(*dtype)
+            }
+            Op::Normal(shape, seed) => {
+                Rng::new(*seed).sample(Distribution::Normal { mean: 0.0, std: 1.0 }, shape, DType::F32, device)
             }
             Op::Cast(dtype) => x().cast(*dtype),
             Op::Unary(Unary::Neg) => Ok(-x()),

@@ -106,7 +106,7 @@ fn expected(op: &Op, inputs: &[&Tensor], result: &Tensor) -> Result<Option<Expec
     let compared = || inputs[0].dtype().promote(inputs.get(1).map_or(DType::U8, |other| other.dtype()));
     let compute = if dtype == DType::Bool && !inputs.is_empty() { compared() } else { dtype };
     let exact = match op {
-        Op::Upload(..) => return Ok(None),
+        Op::Upload(..) | Op::Normal(..) => return Ok(None),
         Op::Full(shape, _, value) => ArrayD::from_elem(&shape[..], f64::from(*value)),
         Op::Arange(shape, _) => {
             Array1::range(0.0, shape.iter().product::<usize>() as f64, 1.0).into_shape_with_order(&shape[..]).unwrap()

@@ -4,11 +4,14 @@
 //! column; `left`, the number of columns from there to the row's end, or 0 for a thread with no
 //! work; and `leads`, true in one thread of each row.
 
-use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
+use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register, VECTOR};
+use latens_ir::random::Word as RandomWord;
 use latens_ir::{DType, Layout, MapOp};
 
 use super::Word;
 use super::writer::{Writer, emit, type_of};
+
+const RANDOM: &str = include_str!("../kernels/random.cu");
 
 /// The columns of one thread: `groups` runs of `width` neighbours, `apart` from each other.
 #[derive(Clone, Copy)]
@@ -123,6 +126,7 @@ impl<'a> Body<'a> {
                     reduce(&mut self.out, at);
                 }
                 Action::Load { .. } | Action::Position { .. } | Action::Store { .. } => {}
+                &Action::Random { access, .. } if *level == Level::Element => self.random_share(at, access),
                 _ if *level == Level::Element => pending.push(at),
                 _ if keep_rows && self.late[at] && self.is_row_value(at) => self.row_instruction(at),
                 _ => {}
@@ -155,6 +159,11 @@ impl<'a> Body<'a> {
             Action::Load { access, .. } | Action::Position { access } => {
                 let fetch = self.fetcher(at);
                 emit!(self.out, "const {} r{at} = {};", type_of(dtype), fetch(&format!("base{access}")));
+            }
+            Action::Random { access, .. } => {
+                let start = self.out.word(Word::Offset(access));
+                let word = self.random_word(at, &format!("({start} + base{access})"), None);
+                emit!(self.out, "const {} r{at} = {word};", type_of(dtype));
             }
             Action::Gather { access, .. } => {
                 emit!(self.out, "const {} r{at} = {};", type_of(dtype), self.expression(at, &format!("base{access}")));
@@ -229,6 +238,43 @@ impl<'a> Body<'a> {
         emit!(self.out, "}} else UNROLLED(e, {size}) if (step(e) < left) {{");
         partial.iter().for_each(|line| self.out.push(line));
         emit!(self.out, "}}");
+    }
+
+    /// Random words touch no memory, so they need no bounds, and the compiler can see which are equal.
+    fn random_share(&mut self, at: Register, access: usize) {
+        let (Share { groups, width, .. }, start) = (self.share, self.out.word(Word::Offset(access)));
+        emit!(self.out, "{} r{at}[{}];", type_of(self.kernel.instructions[at].dtype), self.size());
+        let word = match self.motions[access] {
+            Motion::Packed if width == VECTOR => {
+                self.random_word(at, &format!("({start} + at{access}(first + step(g * {width})))"), Some("v"))
+            }
+            _ => self.random_word(at, &format!("({start} + at{access}(first + step(g * {width} + v)))"), None),
+        };
+        emit!(self.out, "UNROLLED(g, {groups}) UNROLLED(v, {width}) r{at}[g * {width} + v] = {word};");
+    }
+
+    /// The random word for `position`, or for `further` past a position that starts a block.
+    fn random_word(&mut self, at: Register, position: &str, further: Option<&str>) -> String {
+        let Instruction { action: Action::Random { word, stream: [key, draw, first], .. }, dtype, .. } =
+            self.kernel.instructions[at]
+        else {
+            unreachable!("it is a random word")
+        };
+        if !self.out.definitions.contains(RANDOM) {
+            self.out.definitions += RANDOM;
+        }
+        let per_block = 16 / dtype.size();
+        let (block, own) = match further {
+            Some(further) => (format!("{position} / {per_block} + {further} / {per_block}"), further),
+            None => (format!("{position} / {per_block}"), position),
+        };
+        let number = match word {
+            RandomWord::Own => own.to_owned(),
+            RandomWord::First => format!("({own} & ~1)"),
+            RandomWord::Second => format!("({own} | 1)"),
+            RandomWord::IsSecond => return format!("{own} & 1"),
+        };
+        format!("word_of<{}>(philox(r{key}, r{draw}, r{first} + {block}), {number} % {per_block})", type_of(dtype))
     }
 
     /// The offset of neighbour `v` in the group at `column`.

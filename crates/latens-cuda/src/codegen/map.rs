@@ -45,7 +45,12 @@ fn flat(kernel: &Kernel) -> Generated {
         traffic(kernel).filter(|(access, _)| access.columns.last().is_some_and(|stride| stride.abs() == 1));
     let balance: isize = consecutive.map(|(access, _)| if can_pack(kernel, access, packed) { 1 } else { -1 }).sum();
     let width = if balance >= 0 { packed } else { 1 };
-    let share = Share { groups: (BYTES / widest / width).min(8), width, apart: THREADS * width };
+    let (mut groups, mut width) = ((BYTES / widest / width).min(8), width);
+    if kernel.instructions.iter().any(|instruction| matches!(instruction.action, Action::Random { .. })) {
+        // A thread takes whole blocks of the generator, and enough of them to pay for its set-up.
+        (groups, width) = (4, VECTOR);
+    }
+    let share = Share { groups, width, apart: THREADS * width };
     let per_block = share.groups * share.apart;
     let mut body = Body::new(kernel, share);
     emit!(body.out, "const Count row = 0;");

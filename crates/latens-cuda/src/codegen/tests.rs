@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use latens_ir::random::Word;
 use latens_ir::task::{Argsort, Compact, RangeSum, Scan, Task};
 use latens_ir::{Axes, DType, Layout, MapOp, Primitive, ReduceOp};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId, plan};
@@ -75,6 +76,19 @@ fn template(dtype: DType, shape: [usize; 3], axes: &[usize]) -> Program {
     program
 }
 
+/// Every kind of random word, whole and through a view, summed.
+fn random(dtype: DType, shape: [usize; 2]) -> Program {
+    let (mut program, stream) = (Program::default(), [const { Operand::Scalar(0, DType::I64) }; 3]);
+    let mut draw = |word, dtype| program.0.push(OpKind::Primitive(Primitive::Random(word)), dtype, &shape, &stream);
+    let [own, first, second] = [Word::Own, Word::First, Word::Second].map(|word| draw(word, dtype));
+    let is_second = draw(Word::IsSecond, DType::Bool);
+    let picked =
+        program.apply(Primitive::Map(MapOp::Select), dtype, &[(is_second, None), (first, None), (second, None)]);
+    program.apply(reduction(ReduceOp::Sum, &[1]), dtype, &[(picked, None)]);
+    program.apply(Primitive::Map(MapOp::Neg), dtype, &[(own, Some(&Layout::contiguous(&shape).permute(&[1, 0])))]);
+    program
+}
+
 #[test]
 #[ignore = "needs NVRTC; .ci/run installs it and runs this"]
 fn every_kind_of_kernel_compiles() {
@@ -95,6 +109,11 @@ fn every_kind_of_kernel_compiles() {
         &[(matrix, Some(&Layout::contiguous(&[100, 200]).permute(&[1, 0])))],
     );
     programs.push(transposed);
+    programs.extend(
+        [[1, 1], [6, 7], [6, 9000]]
+            .into_iter()
+            .flat_map(|shape| [DType::U32, DType::I64].map(|dtype| random(dtype, shape))),
+    );
     let mut sources: BTreeSet<_> = programs.into_iter().flat_map(Program::sources).collect();
     sources.insert(mailbox::POST.into());
     let mut tasks = vec![Task::Compact(Compact { len: 1 << 30, count: 5 })];

@@ -71,6 +71,11 @@ OP op_shift_left(T a, T b) { return (u64)b < 8 * sizeof(T) ? WRAP(a) << b : 0; }
 OP op_shift_right(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : a >> (8 * sizeof(T) - 1) >> 1; }
 INLINE u32 op_order_key(f32 a) { const i32 bits = __float_as_int(a + 0.f); return a != a ? ~0u : bits ^ (bits >> 31 | 1u << 31); }
 INLINE i64 op_order_key(f64 a) { const i64 bits = __double_as_longlong(a + 0.); return a != a ? ~0ull >> 1 : bits ^ (u64)(bits >> 63) >> 1; }
+INLINE i32 op_to_bits(f32 a) { return __float_as_int(a); }
+INLINE i64 op_to_bits(f64 a) { return __double_as_longlong(a); }
+INLINE f32 op_from_bits(i32 a) { return __int_as_float(a); }
+INLINE f64 op_from_bits(i64 a) { return __longlong_as_double(a); }
+INLINE i64 op_mul_high(i64 a, i64 b) { return __umul64hi(a, b); }
 // For integers, a negative exponent gives the true power, truncated.
 OP op_pow(T a, T b) {
   IF_FLOAT {

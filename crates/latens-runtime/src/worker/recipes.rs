@@ -17,7 +17,7 @@ const MAX_DEPTH: u32 = 1 << 15;
 /// The most recipes in one frame.
 const FRAME_RECIPES: usize = 1024;
 /// The most recipes that are fused into a window for one of its inputs.
-const SPLICED_RECIPES: usize = 64;
+const SPLICED_RECIPES: usize = 256;
 
 impl Worker {
     /// Gives every result of the frame its recipe, if that is still owed.

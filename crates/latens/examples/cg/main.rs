@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Parser;
+use latens::random::{Distribution::Integers, Rng};
 use latens::{Device, Error, ErrorKind, Result, Tensor};
 use system::System;
 
@@ -90,12 +91,13 @@ fn solve_files(matrix: &Path, rhs: &Path, devices: &[Device], options: &Options)
 
 fn solve_random(devices: &[Device], options: &Options) -> Result<()> {
     let n = options.size as usize;
-    let mut rng = fastrand::Rng::with_seed(options.seed);
+    let mut rng = Rng::new(options.seed);
     for trial in 1..=TRIALS {
         println!("Trial {trial} of {TRIALS}, {n} unknowns");
-        let mut draw = |count| (0..count).map(|_| f64::from(rng.i32(-50..50))).collect();
-        let m = Tensor::from_vec(draw(n * n), [n, n], &devices[0])?;
-        let answer = Tensor::from_vec(draw(n), [n], &devices[0])?;
+        let mut draw =
+            |shape: &[usize]| rng.sample(Integers { low: -50, high: 50 }, shape, latens::DType::F64, &devices[0]);
+        let m = draw(&[n, n])?;
+        let answer = draw(&[n])?;
         let a = m.matmul(&m.transpose(0, 1)?)?;
         let b = a.matmul(&answer)?;
         for device in devices {

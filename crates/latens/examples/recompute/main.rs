@@ -5,7 +5,8 @@ mod chain;
 use std::time::Instant;
 
 use clap::Parser;
-use latens::{Device, ErrorKind, Result, Tensor};
+use latens::random::{Distribution::Normal, Rng};
+use latens::{DType, Device, ErrorKind, Result};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -56,10 +57,9 @@ fn main() -> Result<()> {
 /// The time in milliseconds, and the result.
 fn run(device: &Device, options: &Options) -> Result<(f64, Vec<f32>)> {
     let (rows, width) = (options.rows as usize, options.width as usize);
-    let mut rng = fastrand::Rng::with_seed(0);
-    let mut draw = |count, scale: f32| (0..count).map(|_| (rng.f32() - 0.5) * scale).collect();
-    let x = Tensor::from_vec(draw(rows * width, 2.0), [rows, width], device)?;
-    let w = Tensor::from_vec(draw(width * width, (12.0 / width as f32).sqrt()), [width, width], device)?;
+    let mut rng = Rng::new(0);
+    let x = rng.sample(Normal { mean: 0.0, std: 1.0 }, [rows, width], DType::F32, device)?;
+    let w = rng.sample(Normal { mean: 0.0, std: (width as f64).sqrt().recip() }, [width, width], DType::F32, device)?;
     device.sync()?;
     let start = Instant::now();
     let g = chain::forward_and_back(&x, &w, options.layers.into())?;

@@ -18,7 +18,10 @@ mod view;
 
 pub use assemble::PadMode;
 pub use einsum::einsum;
+pub(crate) use formulas::float_limits;
 pub use make::Indexing;
-pub(crate) use map::encode;
+pub(crate) use make::{fill, iota};
+pub(crate) use map::{encode, map};
 pub use search::Side;
+pub(crate) use search::search;
 pub use selection::Unique;
