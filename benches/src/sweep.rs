@@ -98,6 +98,8 @@ fn time(op: Op, inputs: &Inputs) -> Result<f64> {
     let run = |_| {
         let (start, mut result) = (Instant::now(), op.1(inputs)?);
         for _ in 1..CALLS {
+            // A result whose shape is still unknown would be pruned once its handle is gone.
+            result.shape()?;
             inputs.x.device().flush();
             result = op.1(inputs)?;
         }
@@ -130,7 +132,10 @@ pub fn run(shared: &Device) -> Result<()> {
         Ok(())
     };
     let threads = std::thread::available_parallelism()?.get().min(16);
-    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(compile))));
+    std::thread::scope(|scope| {
+        let compilers: Vec<_> = (0..threads).map(|_| scope.spawn(compile)).collect();
+        compilers.into_iter().try_for_each(|compiler| compiler.join().expect("no op panics"))
+    })?;
     for ((shape, axis), ops) in groups {
         let inputs = inputs((shape, axis), &shared.isolated()?)?;
         let shape: Vec<_> = shape.iter().map(usize::to_string).collect();

@@ -15,8 +15,8 @@ fn integers(shape: &[usize], bound: f64, dtype: DType, device: &latens::Device) 
 #[test]
 fn long_axes_past_two_to_the_31_are_indexed_in_64_bits() -> Result<()> {
     for device in LEVELS.map(at_level) {
-        // At level 0 every intermediate is written, which at eight bytes an element does not fit a small machine.
-        let len = if device.async_level() == AsyncLevel::Sync && !device.is_cuda() { 1 << 24 } else { 1_usize << 31 };
+        // At level 0 every intermediate is written, at up to eight bytes an element.
+        let len = if device.async_level() == AsyncLevel::Sync { 1 << 24 } else { 1_usize << 31 };
         let x = Tensor::zeros([len + 9], DType::U8, &device)?.slice_set(s![len + 5], 1)?;
         assert_eq!((x.argmax(0)?.item::<usize>()?, x.sum(..)?.item::<i64>()?), (len + 5, 1));
     }
@@ -239,12 +239,26 @@ fn slice_set_works_in_place_only_when_nobody_else_sees_the_tensor() -> Result<()
 }
 
 #[test]
+fn narrow_parts_are_joined_in_one_kernel() -> Result<()> {
+    let device = device();
+    let parts = [1, 3, 2]
+        .map(|len| integers(&[5000, len, 2], 99.0, if len == 3 { DType::F32 } else { DType::I32 }, &device).unwrap());
+    let host = parts.each_ref().map(|part| part.cast(DType::F32).unwrap().to_ndarray::<f32>().unwrap());
+    assert!(
+        Tensor::concat(&parts, 1)?.to_ndarray::<f32>()?
+            == latens::ndarray::concatenate(Axis(1), &host.each_ref().map(|x| x.view())).unwrap()
+    );
+    assert_eq!(launches(&device, || Tensor::concat(&parts, 1))?, 1);
+    Ok(())
+}
+
+#[test]
 fn a_stencil_is_one_pass_and_keeps_its_border() -> Result<()> {
     let device = device();
     let u = integers(&[50, 70], 99.0, DType::F32, &device)?;
     let step = || u.slice_set(s![1..-1, 1..-1], u.slice(s![..-2, 1..-1])? + u.slice(s![1..-1, 2..])?);
-    // The interior, and the border's head, tail and sides.
-    assert_eq!(launches(&device, step)?, 4);
+    // The interior, the border's top and bottom, and its sides.
+    assert_eq!(launches(&device, step)?, 3);
     let (before, after) = (u.to_ndarray::<f32>()?, step()?.to_ndarray::<f32>()?);
     for (i, j) in (0..50).flat_map(|i| (0..70).map(move |j| (i, j))) {
         let is_inside = (1..49).contains(&i) && (1..69).contains(&j);

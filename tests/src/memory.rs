@@ -305,9 +305,9 @@ fn long_runs_of_uploads_with_drop_enabled_keep_memory_flat() -> Result<()> {
             }
             early = if step == 5000 { resident_bytes() } else { early };
         }
-        assert_eq!(weights.to_vec::<f32>()?, [10_000.; LEN]);
         assert!(device.stats().peak_bytes <= 16 * 4 * LEN as u64, "{:?}", device.stats());
         assert!(resident_bytes() <= early.map(|bytes| bytes + 4 * MIB), "{early:?} grew to {:?}", resident_bytes());
+        assert_eq!(weights.to_vec::<f32>()?, [10_000.; LEN]);
     }
     Ok(())
 }

@@ -111,14 +111,10 @@ fn an_isolated_device_takes_its_thread_with_it() -> Result<()> {
             .map(|task| std::fs::read_to_string(task.path().join("comm")));
         names.flatten().filter(|name| matches!(name.trim(), "latens-cpu" | "latens-cuda:0")).count()
     };
-    // The driver's own threads take the name of the worker that starts them.
-    let _shared = Device::auto()?;
-    let before = workers();
-    for _ in 0..5 {
-        let unread = Tensor::ones([100], DType::F32, &device())? + 1;
-        assert!(workers() > before);
-        drop(unread);
-    }
-    eventually(|| workers() == before);
+    // The driver's own threads take the name of the worker that starts them, so only the change counts.
+    let unread = (0..10).map(|_| Ok(Tensor::ones([100], DType::F32, &device())? + 1)).collect::<Result<Vec<_>>>()?;
+    let with_them = workers();
+    drop(unread);
+    eventually(|| workers() + 10 <= with_them);
     Ok(())
 }

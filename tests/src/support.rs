@@ -111,5 +111,5 @@ pub fn on_small_stack(test: impl FnOnce() -> Result<()> + Send + 'static) -> Res
 #[track_caller]
 pub fn eventually(holds: impl Fn() -> bool) {
     let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
-    assert!((0..60_000).any(|_| holds() || (pause(), false).1), "it never happened");
+    assert!((0..30_000).any(|_| holds() || (pause(), false).1), "it never happened");
 }

@@ -1,7 +1,7 @@
 //! Fills in the arguments of generated kernels and launches them.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,6 +22,7 @@ pub struct Launcher {
     /// Counters by which a kernel's blocks find out which is last. Kernels leave them at zero.
     tickets: Buffer,
     words: RefCell<Vec<u64>>,
+    backwards: Cell<bool>,
 }
 
 impl Launcher {
@@ -29,7 +30,7 @@ impl Launcher {
         let (tickets, _entered) = (pool.allocate(4 * MAX_TICKETS, usize::MAX)?, stream.gpu.enter()?);
         // SAFETY: the block has this size.
         unsafe { call!(cuMemsetD8Async(tickets.address, 0, 4 * MAX_TICKETS, stream.raw))? };
-        Ok(Launcher { stream: stream.clone(), tickets, words: RefCell::default() })
+        Ok(Launcher { stream: stream.clone(), tickets, words: RefCell::default(), backwards: Cell::new(false) })
     }
 
     /// The program that launches `kernels` in order.
@@ -79,6 +80,7 @@ impl Program for Kernels {
         self.footprint.check(arguments)?;
         let room = arguments.workspace.map_or(0, |memory| memory.bytes());
         ensure!(room >= self.workspace, Internal, "a kernel was given too little workspace");
+        let backwards = self.launcher.backwards.replace(!self.launcher.backwards.get());
         let value = |word: &Word| match *word {
             Word::Constant(bits) => bits,
             Word::Scalar(index) => arguments.scalars[index],
@@ -91,6 +93,7 @@ impl Program for Kernels {
                 report.expect("the status is a GPU's").addresses()[part]
             }
             Word::Workspace(start) => arguments.workspace.map_or(0, address) + start as u64,
+            Word::Backwards => backwards.into(),
             Word::Tickets => self.launcher.tickets.address,
         };
         let mut words = self.launcher.words.borrow_mut();

@@ -66,7 +66,10 @@ pub fn seed(structure: &Structure, value: ValueId, inputs: &[ValueId]) -> Seed {
         gaps.push(([&runs[..level], &[(len - 1, stride), (stride as usize - extent, 1)]].concat(), offset + extent));
         extent += (len - 1) * stride as usize;
     }
-    gaps.push((vec![(total - offset - extent, 1)], offset + extent));
+    match total - offset - extent {
+        tail if tail == offset => gaps[0].0.insert(0, (2, (offset + extent) as isize)),
+        tail => gaps.push((vec![(tail, 1)], offset + extent)),
+    }
     gaps.retain(|(axes, _)| axes.iter().all(|axis| axis.0 > 0));
     Seed { base, copies: gaps.iter().map(|(axes, start)| copy(op.compute, axes, *start)).collect() }
 }

@@ -48,7 +48,8 @@ impl<'a> Body<'a> {
         };
         let reach = kernel.accesses.iter().map(span).fold(kernel.row_count().max(kernel.row_len()), usize::max);
         let mut out = Writer::new(reach);
-        let row_len = out.count(kernel.row_len());
+        let (row_len, backwards) = (out.count(kernel.row_len()), out.word(Word::Backwards));
+        emit!(out, "const u32 block = {backwards} ? gridDim.x - 1 - blockIdx.x : blockIdx.x;");
         Body { kernel, out, share, motions: Vec::new(), late: kernel.after_reduction(), row_len }
     }
 

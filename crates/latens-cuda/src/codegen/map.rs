@@ -45,7 +45,7 @@ fn flat(kernel: &Kernel) -> Generated {
         traffic(kernel).filter(|(access, _)| access.columns.last().is_some_and(|stride| stride.abs() == 1));
     let balance: isize = consecutive.map(|(access, _)| if can_pack(kernel, access, packed) { 1 } else { -1 }).sum();
     let width = if balance >= 0 { packed } else { 1 };
-    let (mut groups, mut width) = ((BYTES / widest / width).min(8), width);
+    let (mut groups, mut width) = (if width == 1 { 8 } else { BYTES / widest / width }, width);
     if kernel.instructions.iter().any(|instruction| matches!(instruction.action, Action::Random { .. })) {
         // A thread takes whole blocks of the generator, and enough of them to pay for its set-up.
         (groups, width) = (4, VECTOR);
@@ -54,7 +54,7 @@ fn flat(kernel: &Kernel) -> Generated {
     let per_block = share.groups * share.apart;
     let mut body = Body::new(kernel, share);
     emit!(body.out, "const Count row = 0;");
-    body.place(&format!("(Count)blockIdx.x * {per_block} + threadIdx.x * {width}"), "true");
+    body.place(&format!("(Count)block * {per_block} + threadIdx.x * {width}"), "true");
     finish(body, kernel.row_len().div_ceil(per_block))
 }
 
@@ -86,13 +86,13 @@ fn tiled(kernel: &Kernel) -> Generated {
     let (tiles, rows) = (body.out.count(across), body.out.count(kernel.row_count()));
     emit!(body.out, "const u32 lane = threadIdx.x / {beside} % {lanes};");
     let within = format!("threadIdx.x / {} * {beside} + threadIdx.x % {beside}", beside * lanes);
-    emit!(body.out, "const Count row = blockIdx.x / {tiles} * {height} + {within};");
-    body.place(&format!("blockIdx.x % {tiles} * {span} + lane * {VECTOR}"), &format!("row < {rows}"));
+    emit!(body.out, "const Count row = block / {tiles} * {height} + {within};");
+    body.place(&format!("block % {tiles} * {span} + lane * {VECTOR}"), &format!("row < {rows}"));
     finish(body, across * kernel.row_count().div_ceil(height))
 }
 
 fn finish(mut body: Body, blocks: usize) -> Generated {
-    emit!(body.out, "const bool leads = blockIdx.x == 0 && threadIdx.x == 0;");
+    emit!(body.out, "const bool leads = block == 0 && threadIdx.x == 0;");
     emit!(body.out, "if (left == 0) return;");
     body.begin_row();
     body.run_share(false, |_, _| ());

@@ -35,6 +35,9 @@ pub enum Word {
     /// The address of this byte of the workspace.
     Workspace(usize),
     Tickets,
+    /// Whether to take the blocks from the last. Launches alternate, so that each starts on the data
+    /// that the one before has left in the cache.
+    Backwards,
 }
 
 /// A kernel's source, and how to launch it.

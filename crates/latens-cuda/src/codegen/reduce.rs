@@ -72,10 +72,10 @@ fn resident(mut body: Body, leaves: Leaves) -> Generated {
         if warps == 1 { (THREADS, THREADS, THREADS / lanes) } else { (leaves.count, warps * WARP, 1) };
     if warps == 1 {
         emit!(body.out, "const u32 leaf = threadIdx.x % {lanes};");
-        enter_row(&mut body, &format!("(Count)blockIdx.x * {per_block} + threadIdx.x / {lanes}"), "leaf == 0");
+        enter_row(&mut body, &format!("(Count)block * {per_block} + threadIdx.x / {lanes}"), "leaf == 0");
     } else {
         emit!(body.out, "const u32 leaf = threadIdx.x;");
-        enter_row(&mut body, "blockIdx.x", "leaf == 0");
+        enter_row(&mut body, "block", "leaf == 0");
     }
     body.place(&leaves.first("leaf"), "active");
     body.run_share(true, |out, at| {
@@ -110,7 +110,16 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
     let parts = items.div_ceil(runners * run);
     let (run_word, items_word, parts_word) = (body.out.count(run), body.out.count(items), body.out.count(parts));
     let parts_word = if parts > 1 { format!("(u32){parts_word}") } else { "1".into() };
-    emit!(body.out, "const u32 group = blockIdx.x / {parts_word}, part = blockIdx.x % {parts_word};");
+    // Neighbouring blocks take neighbouring memory.
+    match mapping {
+        Mapping::Along => emit!(body.out, "const u32 group = block / {parts_word}, part = block % {parts_word};"),
+        Mapping::Across { .. } => {
+            emit!(
+                body.out,
+                "const u32 groups = gridDim.x / {parts_word}, group = block % groups, part = block / groups;"
+            );
+        }
+    }
     emit!(body.out, "const u32 beside = threadIdx.x % {across}, below = threadIdx.x / {across};");
     enter_row(&mut body, &format!("(Count)group * {across} + beside"), "below == 0");
     emit!(body.out, "const Count start = (part * {runners} + below / {}) * {run_word};", down / runners);
@@ -153,10 +162,7 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
             "const u32 from = below * {each}, taken = from < {parts_word} ? min((u32){each}, {parts_word} - from) : 0;"
         );
         for (at, _) in kernel.reductions() {
-            emit!(
-                body.out,
-                "for (u32 i = 0; i < taken; i++) tree{at}.push(i, __ldcg(parts{at} + (from + i) * {across}));"
-            );
+            emit!(body.out, "tree{at}.push_all(parts{at} + from * {across}, {across}, taken);");
             emit!(body.out, "r{at} = fold_lanes<Fold{at}, {lanes}>(tree{at}.total(taken));");
             fold_block(&mut body.out, at);
         }

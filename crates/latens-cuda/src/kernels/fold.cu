@@ -39,6 +39,15 @@ template <class Fold> struct Pairwise {
     subtrees[height] = value;
   }
 
+  // Starts again with `count` values that other blocks have written, loading several at a time.
+  __device__ __forceinline__ void push_all(const T* values, u32 apart, u32 count) {
+    for (u32 first = 0; first < count; first += 8) {
+      T loaded[8];
+      UNROLLED(i, 8) if (first + i < count) loaded[i] = __ldcg(values + (first + i) * apart);
+      UNROLLED(i, 8) if (first + i < count) push(first + i, loaded[i]);
+    }
+  }
+
   __device__ __forceinline__ T total(u32 count) const {
     T value = Fold::identity();
     for (; count != 0; count &= count - 1) value = Fold::join(subtrees[__ffs(count) - 1], value);

@@ -1,6 +1,6 @@
 //! Tensors that are put together from parts.
 
-use latens_ir::layout::{MAX_RANK, check_shape};
+use latens_ir::layout::{MAX_RANK, check_shape, numel};
 use latens_ir::{Dims, Layout, MapOp, Primitive, ensure, err};
 use latens_runtime::Guard;
 
@@ -12,6 +12,11 @@ use super::view::narrowed;
 use crate::args::select_region;
 use crate::tensor::{Apply, call, defer, op, op_many, with_axis};
 use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
+
+/// Parts whose runs are no longer than this would each write only pieces of cache lines.
+const NARROW: usize = 8;
+/// The elements from which that matters.
+const LARGE: usize = 1 << 14;
 
 /// What [`Tensor::pad_with`] puts beyond the ends of `1 2 3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +76,12 @@ impl Tensor {
                 total = total.saturating_add(shape[axis]);
             }
             let shape = with_axis(first, axis, total);
+            check_shape(&shape)?;
+            let is_narrow =
+                |part: &Tensor| part.shape().is_ok_and(|shape| (1..=NARROW).contains(&numel(&shape[axis..])));
+            if numel(&shape) >= LARGE && (2..=4).contains(&parts.len()) && parts.iter().all(is_narrow) {
+                return interleave(parts, &shape, axis, dtype);
+            }
             let mut joined = Apply::new(Primitive::Blank, dtype).filling(&shape).to(parts[0].device(), &[])?;
             let (whole, mut start) = (Layout::contiguous(&shape), 0);
             for part in parts {
@@ -213,6 +224,21 @@ impl Tensor {
         check_shape(&shape)?;
         self.view(|_| Ok(Layout { shape, strides, offset }))?.reshaped(&result)
     }
+}
+
+/// Joins parts in one pass, by choosing among them for each element of the result.
+fn interleave(parts: &[Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
+    let along =
+        iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), parts[0].device())?.broadcast_to(shape)?;
+    let (mut joined, mut start) = (None, 0);
+    for part in parts {
+        let len = part.shape()?[axis];
+        let spread = if len == 1 { part.broadcast_to(shape)? } else { gather(part, &(&along - start), axis, None)? }
+            .cast(dtype)?;
+        joined = Some(joined.map_or(Ok(spread.clone()), |before: Tensor| along.lt(start)?.select(before, spread))?);
+        start += len;
+    }
+    joined.ok_or_else(|| err!(Internal, "there were no parts"))
 }
 
 /// `base` with `value` in `region`, which is a view of a row-major tensor of its shape.
