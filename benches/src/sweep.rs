@@ -79,7 +79,7 @@ const ALONG: &[&[Op]] = &[
 
 /// Values that PyTorch can reproduce exactly: a hash of each position, below 2^24.
 fn hashed(shape: &[usize], seed: i64, device: &Device) -> Result<Tensor> {
-    let mix = |x: Tensor| Ok::<_, latens::Error>((x.shift_right(15)? ^ x) * 0x2c1b_3c6d & 0xffff_ffff_i64);
+    let mix = |x: Tensor| Ok::<_, latens::Error>(((x.shift_right(15)? ^ x) * 0x2c1b_3c6d) & 0xffff_ffff_i64);
     mix(mix(mix(Tensor::arange(0..COUNT, DType::I64, device)? + (seed << 24))?)?)?.shift_right(8)?.reshape(shape)
 }
 
@@ -111,6 +111,7 @@ fn time(op: Op, inputs: &Inputs) -> Result<f64> {
 }
 
 fn checksum(result: &Tensor) -> Result<f64> {
+    result.wait()?;
     let values = result.cast(DType::F64)?.flatten()?;
     (Tensor::arange(0..values.size()?, DType::F64, result.device())? % 7 + 1).dot(&values)?.item()
 }
@@ -126,8 +127,7 @@ pub fn run(shared: &Device) -> Result<()> {
     let compile = || -> Result<()> {
         for (axis, ops) in std::iter::from_fn(|| queue.lock().ok()?.next()) {
             let inputs = inputs(axis, &shared.isolated()?)?;
-            ops.iter()
-                .try_for_each(|op| op.1(&inputs).and_then(|result| result.wait().and(checksum(&result))).map(drop))?;
+            ops.iter().try_for_each(|op| op.1(&inputs).and_then(|result| checksum(&result)).map(drop))?;
         }
         Ok(())
     };

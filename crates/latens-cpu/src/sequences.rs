@@ -36,6 +36,10 @@ impl Program for Sequential {
                     DType::F64 => range_sum(task, arguments, -0.0_f64),
                     dtype => whole(dtype).map(|()| range_sum(task, arguments, Wrapping(0_i64)))?,
                 },
+                Task::Argsort(task) if task.keys_only => match task.dtype {
+                    DType::U32 => sort::<u32>(task, arguments),
+                    dtype => whole(dtype).map(|()| sort::<i64>(task, arguments))?,
+                },
                 Task::Argsort(task) => argsort(task, arguments)?,
                 Task::Compact(Compact { len, count }) => {
                     let (flags, out) = (operand::<u8>(arguments, 0, len), result::<i64>(arguments, count));
@@ -127,6 +131,14 @@ unsafe fn range_sum<T: Copy + Send + Sync + Add<Output = T>>(task: RangeSum, arg
             *out = sum(&values[row * len..][start..end.max(start)], zero);
         }
     });
+}
+
+unsafe fn sort<T: Copy + Ord + Send + Sync>(Argsort { rows, len, .. }: Argsort, arguments: &Arguments) {
+    // SAFETY: see `launch`.
+    let (keys, out) = unsafe { (operand::<T>(arguments, 0, rows * len), result::<T>(arguments, rows * len)) };
+    let is_long = len >= MIN_SHARED && threads::pool().is_some();
+    out.copy_from_slice(keys);
+    for_each_row(out, len, |(_, row)| if is_long { row.par_sort_unstable() } else { row.sort_unstable() });
 }
 
 /// Ties are broken by position, so an unstable sort, which needs no memory, gives the stable order.

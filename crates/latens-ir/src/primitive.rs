@@ -102,6 +102,8 @@ pub enum Primitive {
     /// The stable order of each row of contiguous `U32` or `I64` keys, which differ only in this
     /// many low bits.
     Argsort(u8),
+    /// Those keys themselves, in order.
+    Sort(u8),
     /// The positions of the true elements of a contiguous `Bool` operand, whose number is given.
     Compact,
     /// The sums of each row of the first operand between neighbouring `I64` bounds in the second,
@@ -153,7 +155,7 @@ impl Primitive {
                 crate::Layout::contiguous(value).broadcast(region)?;
                 given.unwrap_or_default().into()
             }
-            (Self::Argsort(_), [shape @ [.., len]]) => {
+            (Self::Argsort(_) | Self::Sort(_), [shape @ [.., len]]) => {
                 ensure!(*len <= MAX_SORTED, Shape, "an axis of {len} is past the limit of 2^31 for sorting");
                 Dims::from_slice(shape)
             }

@@ -39,6 +39,8 @@ pub struct Scan {
 pub struct Argsort {
     pub dtype: DType,
     pub bits: usize,
+    /// Whether the result is the sorted keys, and not their order.
+    pub keys_only: bool,
     pub rows: usize,
     pub len: usize,
 }
@@ -171,8 +173,8 @@ impl Task {
             &Self::Scan(Scan { dtype, outer, len, inner, .. }) => {
                 footprint.add_whole(&[(dtype, outer * len * inner); 2])
             }
-            &Self::Argsort(Argsort { dtype, rows, len, .. }) => {
-                footprint.add_whole(&[(dtype, rows * len), (DType::I64, rows * len)])
+            &Self::Argsort(Argsort { dtype, rows, len, keys_only, .. }) => {
+                footprint.add_whole(&[(dtype, rows * len), (if keys_only { dtype } else { DType::I64 }, rows * len)])
             }
             &Self::Compact(Compact { len, count }) => footprint.add_whole(&[(DType::Bool, len), (DType::I64, count)]),
             &Self::RangeSum(RangeSum { dtype, rows, len, ranges, shared }) => {

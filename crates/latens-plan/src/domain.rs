@@ -7,6 +7,10 @@ use latens_ir::kernel::{Access, Level, MAX_RESIDENT_ROW};
 use latens_ir::{Axes, Dims, Layout, Strides};
 use smallvec::SmallVec;
 
+/// The longest row that is kept whole although it is not the last axes. Neighbouring GPU threads then
+/// take neighbouring rows, so memory is still read in order.
+const MAX_STRIDED_ROW: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Axis {
     len: usize,
@@ -59,8 +63,9 @@ impl Domain {
 
     /// Whether a kernel can hold a whole row, to use its elements after a reduction.
     pub fn can_keep_rows(&self) -> bool {
-        self.axes.is_sorted_by_key(|axis| axis.column)
-            && self.count(Level::Element) / self.count(Level::Row) <= MAX_RESIDENT_ROW
+        let is_consecutive = self.axes.is_sorted_by_key(|axis| axis.column);
+        self.count(Level::Element) / self.count(Level::Row)
+            <= if is_consecutive { MAX_RESIDENT_ROW } else { MAX_STRIDED_ROW }
     }
 
     /// Splits the axes of `level` so that each of `lens`, from the outermost, spans whole axes.

@@ -38,12 +38,27 @@ impl Graph {
                     self.structure.ops[first.index()].demand = Demand::Written;
                 }
             } else {
+                // Words of one draw share its scalars, so that a kernel can make each block once.
+                let is_random =
+                    |value| matches!(self.structure.op(value).kind, OpKind::Primitive(Primitive::Random(_)));
+                if let Some(sibling) =
+                    head[list].filter(|&other| is_random(value) && is_random(other) && self.same_operands(other, value))
+                {
+                    self.structure.ops[value.index()].args = self.structure.op(sibling).args;
+                }
                 next[value.index()] = head[list].replace(value);
             }
         }
     }
 
     fn repeats(&self, first: ValueId, second: ValueId) -> bool {
+        let (structure, a, b) = (&self.structure, self.structure.op(first), self.structure.op(second));
+        (a.kind, a.compute) == (b.kind, b.compute)
+            && self.same_operands(first, second)
+            && structure.shape(first) == structure.shape(second)
+    }
+
+    fn same_operands(&self, first: ValueId, second: ValueId) -> bool {
         let structure = &self.structure;
         let same = |(a, b): (Arg, Arg)| match (a, b) {
             (Arg::Scalar(a, a_type), Arg::Scalar(b, b_type)) => a_type == b_type && self.scalar(a) == self.scalar(b),
@@ -54,9 +69,6 @@ impl Graph {
             }
             _ => a == b,
         };
-        let (a, b) = (structure.op(first), structure.op(second));
-        (a.kind, a.compute) == (b.kind, b.compute)
-            && a.args.into_iter().zip(b.args).all(same)
-            && structure.shape(first) == structure.shape(second)
+        structure.op(first).args.into_iter().zip(structure.op(second).args).all(same)
     }
 }

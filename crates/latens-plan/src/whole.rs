@@ -25,7 +25,10 @@ pub fn whole(structure: &Structure, value: ValueId, mut step: Step) -> Step {
             let (before, after) = result.split_at(axis.into());
             Task::Scan(Scan { op, dtype, outer: numel(before), len: after[0], inner: numel(&after[1..]) })
         }
-        Primitive::Argsort(bits) => Task::Argsort(Argsort { dtype, bits: bits.into(), rows: count / len, len }),
+        Primitive::Argsort(bits) | Primitive::Sort(bits) => {
+            let keys_only = primitive == Primitive::Sort(bits);
+            Task::Argsort(Argsort { dtype, bits: bits.into(), keys_only, rows: count / len, len })
+        }
         Primitive::Compact => Task::Compact(Compact { len: count, count: numel(result) }),
         Primitive::RangeSum => {
             let (rows, ranges) = (numel(&result[..result.len() - 1]), result[result.len() - 1]);

@@ -220,6 +220,8 @@ impl Value {
             InvalidArgument,
             "drop is off for this device; call set_drop_enabled(true) before making the tensor"
         );
+        // A window that has just been read may hold the node for a few microseconds more.
+        drop(self.device.state().settling.lock());
         match &self.source {
             Source::Placed(placed) => placed.node.drop_storage(),
             Source::Promised(promise) => promise.drop_storage(),

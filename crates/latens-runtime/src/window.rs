@@ -144,7 +144,7 @@ pub struct Window {
 pub fn estimate_work(primitive: Primitive, shape: &[usize], operand: &[usize]) -> u64 {
     match primitive {
         Primitive::Matmul => (numel(shape) as u64).saturating_mul(operand[operand.len() - 1] as u64) / 2,
-        Primitive::Argsort(_) => 32 * numel(operand) as u64,
+        Primitive::Argsort(_) | Primitive::Sort(_) => 32 * numel(operand) as u64,
         Primitive::Reduce { .. } | Primitive::Put | Primitive::Compact | Primitive::RangeSum => numel(operand) as u64,
         _ => numel(shape) as u64,
     }

@@ -37,3 +37,7 @@ pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, SliceIndex,
 pub use device::Device;
 pub use ops::{Indexing, PadMode, Side, Unique, einsum};
 pub use tensor::Tensor;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

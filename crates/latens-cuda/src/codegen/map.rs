@@ -7,6 +7,7 @@ use super::body::{Body, Share, can_pack};
 use super::writer::emit;
 
 const THREADS: usize = 256;
+const WARP: usize = 32;
 /// The bytes that a thread should have in flight for each buffer.
 const BYTES: usize = 16;
 /// The rows that share a sector of a transposed operand.
@@ -36,7 +37,7 @@ pub fn generate(kernel: &Kernel) -> Generated {
     }
 }
 
-/// Threads take the elements in order.
+/// Each warp takes a run of consecutive elements.
 fn flat(kernel: &Kernel) -> Generated {
     let widest = traffic(kernel).map(|(_, size)| size).max().unwrap_or(VECTOR);
     let packed = (BYTES / widest).min(VECTOR);
@@ -50,11 +51,17 @@ fn flat(kernel: &Kernel) -> Generated {
         // A thread takes whole blocks of the generator, and enough of them to pay for its set-up.
         (groups, width) = (4, VECTOR);
     }
-    let share = Share { groups, width, apart: THREADS * width };
-    let per_block = share.groups * share.apart;
+    let share = Share { groups, width, apart: WARP * width };
+    let per_block = groups * width * THREADS;
     let mut body = Body::new(kernel, share);
     emit!(body.out, "const Count row = 0;");
-    body.place(&format!("(Count)block * {per_block} + threadIdx.x * {width}"), "true");
+    body.place(
+        &format!(
+            "(Count)block * {per_block} + threadIdx.x / {WARP} * {} + threadIdx.x % {WARP} * {width}",
+            groups * share.apart
+        ),
+        "true",
+    );
     finish(body, kernel.row_len().div_ceil(per_block))
 }
 

@@ -12,7 +12,7 @@ mod writer;
 use latens_ir::task::Task;
 
 /// The number of counters behind [`Word::Tickets`].
-pub const MAX_TICKETS: usize = 4096;
+pub const MAX_TICKETS: usize = 8192;
 
 /// Where one word of a kernel's argument comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -101,13 +101,16 @@ enum Mapping {
 /// Each warp or thread folds a run of items. If a row is split, its last block joins the parts.
 fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
     let kernel = body.kernel;
-    let (across, runners, items) = match mapping {
-        Mapping::Along => (1, THREADS / WARP, leaves.count / WARP),
-        Mapping::Across { down } => (THREADS / down, down, leaves.count),
+    // Across rows the parts are joined by many blocks, so there can be more of them.
+    let (across, runners, items, blocks) = match mapping {
+        Mapping::Along => (1, THREADS / WARP, leaves.count / WARP, BLOCKS),
+        Mapping::Across { down } => (THREADS / down, down, leaves.count, 2 * BLOCKS),
     };
     let (groups, down) = (kernel.row_count().div_ceil(across), THREADS / across);
-    let run = items.div_ceil(runners * BLOCKS.div_ceil(groups)).next_power_of_two();
+    let run = items.div_ceil(runners * blocks.div_ceil(groups)).next_power_of_two();
     let parts = items.div_ceil(runners * run);
+    let each = parts.div_ceil(down).next_power_of_two();
+    let levels = (run.max(each).ilog2() + 1).next_multiple_of(3).max(6);
     let (run_word, items_word, parts_word) = (body.out.count(run), body.out.count(items), body.out.count(parts));
     let parts_word = if parts > 1 { format!("(u32){parts_word}") } else { "1".into() };
     // Neighbouring blocks take neighbouring memory.
@@ -124,7 +127,7 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
     enter_row(&mut body, &format!("(Count)group * {across} + beside"), "below == 0");
     emit!(body.out, "const Count start = (part * {runners} + below / {}) * {run_word};", down / runners);
     emit!(body.out, "const u32 count = start < {items_word} ? min({run_word}, {items_word} - start) : 0;");
-    kernel.reductions().for_each(|(at, _)| emit!(body.out, "Pairwise<Fold{at}> tree{at};"));
+    kernel.reductions().for_each(|(at, _)| emit!(body.out, "Pairwise<Fold{at}, {levels}> tree{at};"));
     emit!(body.out, "for (u32 item = 0; item < count; item++) {{");
     let (leaf, lanes) = match mapping {
         Mapping::Along => (format!("(start + item) * {WARP} + threadIdx.x % {WARP}"), WARP),
@@ -155,7 +158,7 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
             );
             emit!(body.out, "if (below == 0) parts{at}[part * {across}] = r{at};");
         }
-        let (tickets, each) = (body.out.word(Word::Tickets), body.out.count(parts.div_ceil(down).next_power_of_two()));
+        let (tickets, each) = (body.out.word(Word::Tickets), body.out.count(each));
         emit!(body.out, "if (!is_last_block((u32*){tickets} + group, {parts_word})) return;");
         emit!(
             body.out,

@@ -104,9 +104,10 @@ pub fn scan(task: Scan) -> Vec<Generated> {
 }
 
 /// Short rows are sorted within a block. Long ones take a radix sort, eight bits at a time.
-pub fn argsort(Argsort { dtype, bits, rows, len }: Argsort) -> Vec<Generated> {
-    let (mut launches, key) = (Launches::default(), format!("typedef {} Key;\n", type_of(dtype)));
-    let (keys, out) = (buffer(0, dtype), buffer(1, DType::I64));
+pub fn argsort(Argsort { dtype, bits, keys_only, rows, len }: Argsort) -> Vec<Generated> {
+    let (mut launches, key) =
+        (Launches::default(), format!("typedef {} Key;\n#define KEYS_ONLY {keys_only}\n", type_of(dtype)));
+    let (keys, out) = (buffer(0, dtype), buffer(1, if keys_only { dtype } else { DType::I64 }));
     if len <= SORT_TILE {
         let padded = len.next_power_of_two();
         let threads = (rows * padded).next_multiple_of(SORT_TILE) / 8;
@@ -115,12 +116,15 @@ pub fn argsort(Argsort { dtype, bits, rows, len }: Argsort) -> Vec<Generated> {
     }
     let (passes, tiles) = (bits.div_ceil(8).max(1), len.div_ceil(SORT_TILE));
     let counts = launches.scratch(rows * tiles * 256, DType::U32);
-    let spare: Vec<_> =
-        (1..passes.min(3)).map(|_| [dtype, DType::U32].map(|dtype| launches.scratch(rows * len, dtype))).collect();
+    let spare: Vec<_> = (1..passes.min(3))
+        .map(|_| {
+            [launches.scratch(rows * len, dtype), launches.scratch(if keys_only { 0 } else { rows * len }, DType::U32)]
+        })
+        .collect();
     let mut from = [keys, NOWHERE];
     for pass in 0..passes {
         let (is_first, is_last) = (pass == 0, pass + 1 == passes);
-        let to = if is_last { [NOWHERE, out] } else { spare[pass % 2] };
+        let to = if is_last { [out; 2] } else { spare[pass % 2] };
         let (size, words, sizes) =
             ((rows * tiles * THREADS, THREADS), [from[0], from[1], to[0], to[1], counts], [len, tiles, 8 * pass]);
         launches.push((format!("{key}#define COUNT\n"), SORT_LONG), size, &words, &sizes);

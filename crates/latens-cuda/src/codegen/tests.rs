@@ -123,8 +123,8 @@ fn every_kind_of_kernel_compiles() {
         );
         tasks.push(Task::RangeSum(RangeSum { dtype, rows: 2, len: 5000, ranges: 7, shared: false }));
     }
-    for (dtype, bits) in [(DType::U32, 8), (DType::U32, 32), (DType::I64, 64)] {
-        tasks.extend([100, 5000].map(|len| Task::Argsort(Argsort { dtype, bits, rows: 2, len })));
+    for (dtype, bits, keys_only) in [(DType::U32, 8, true), (DType::U32, 32, false), (DType::I64, 64, false)] {
+        tasks.extend([100, 5000].map(|len| Task::Argsort(Argsort { dtype, bits, keys_only, rows: 2, len })));
     }
     sources.extend(tasks.iter().flat_map(super::generate).map(|kernel| kernel.source));
     for mark in

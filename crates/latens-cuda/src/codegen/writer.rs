@@ -56,10 +56,12 @@ impl Writer {
         self.depth += usize::from(line.ends_with('{'));
     }
 
-    /// An expression for a new word of the argument.
+    /// An expression for a word of the argument.
     pub fn word(&mut self, word: Word) -> String {
-        self.words.push(word);
-        format!("p.word[{}]", self.words.len() - 1)
+        // Equal constants stay apart, or the source would change with the sizes.
+        let known = self.words.iter().position(|&known| known == word && !matches!(word, Word::Constant(_)));
+        self.words.extend(known.is_none().then_some(word));
+        format!("p.word[{}]", known.unwrap_or(self.words.len() - 1))
     }
 
     /// An expression for a size that is an argument.

@@ -27,16 +27,19 @@ template <class Fold, int ACROSS, int DOWN, class T> INLINE T fold_down(T value,
   return value;
 }
 
-// Over values that one thread meets one after another.
-template <class Fold> struct Pairwise {
+// Over fewer than 2^LEVELS values that one thread meets one after another. Every index into
+// `subtrees` is a constant, which keeps it in registers.
+template <class Fold, int LEVELS> struct Pairwise {
   typedef typename Fold::T T;
-  T subtrees[32];
+  T subtrees[LEVELS] = {};
 
   // Adds value number `index`.
   __device__ __forceinline__ void push(u32 index, T value) {
-    int height = 0;
-    for (; index >> height & 1; height++) value = Fold::join(subtrees[height], value);
-    subtrees[height] = value;
+    const int height = __ffs(~index) - 1;
+    UNROLLED(level, LEVELS) {
+      if (level < height) value = Fold::join(subtrees[level], value);
+      subtrees[level] = level == height ? value : subtrees[level];
+    }
   }
 
   // Starts again with `count` values that other blocks have written, loading several at a time.
@@ -50,7 +53,7 @@ template <class Fold> struct Pairwise {
 
   __device__ __forceinline__ T total(u32 count) const {
     T value = Fold::identity();
-    for (; count != 0; count &= count - 1) value = Fold::join(subtrees[__ffs(count) - 1], value);
+    UNROLLED(level, LEVELS) if (count >> level & 1) value = Fold::join(subtrees[level], value);
     return value;
   }
 };

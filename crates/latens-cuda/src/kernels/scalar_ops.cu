@@ -14,10 +14,13 @@ template <> struct Traits<f64> { typedef f64 Wrapping; static constexpr bool is_
 
 template <class T> struct Division { T quotient, rest; };
 
+// A copy for each of a thread's elements would take a second to compile.
+template <class T> static __device__ __noinline__ T truncated_rest(T a, T b) { return fmod(a, b); }
+
 // Floor division and its remainder, as NumPy's divmod. Dividing an integer by zero gives zeros.
 template <class T> INLINE Division<T> floor_div_rem(T a, T b) {
   IF_FLOAT {
-    T rest = fmod(a, b);
+    T rest = truncated_rest(a, b);
     if (b == 0) return {a / b, rest};
     T quotient = (a - rest) / b;
     if (rest == 0) rest = copysign(rest, b);

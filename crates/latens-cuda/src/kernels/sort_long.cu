@@ -1,11 +1,11 @@
 // One pass of a radix sort of long rows, on the 8 bits from `shift`. A block takes a tile of a row.
-// Defined before this: Key, and either COUNT, to count each tile's digits, or FIRST and LAST, to
+// Defined before this: Key, KEYS_ONLY, and either COUNT, to count each tile's digits, or FIRST and LAST, to
 // move the keys to where the scanned counts say.
 
 struct Arguments {
   const Key* keys;
   const u32* places;  // where each key was at the start; not on the first pass
-  Key* keys_out;      // not on the last pass
+  Key* keys_out;      // on the last pass, only if KEYS_ONLY
   void* places_out;   // i64 on the last pass
   u32* counts;        // [row][digit][tile]
   u64 len, tiles, shift;
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Key) == 4 ? 3 : 2) 
   *count = counts[threadIdx.x];
 #else
   __shared__ u16 counts[WARPS][256];
-  __shared__ u32 jumps[256], warp_totals[WARPS], sorted_places[sizeof(Key) == 4 ? TILE : 1];
+  __shared__ u32 jumps[256], warp_totals[WARPS], sorted_places[sizeof(Key) == 4 && !KEYS_ONLY ? TILE : 1];
   __shared__ Key sorted[TILE];
   const u32 in_earlier_tiles = threadIdx.x > 0 || tile > 0 ? count[-1] : 0;
   UNROLLED(w, WARPS) counts[w][threadIdx.x] = 0;
@@ -87,14 +87,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Key) == 4 ? 3 : 2) 
     ranks[i] += counts[warp][digit_of(keys[i], shift)];
     sorted[ranks[i]] = keys[i];
   }
-  if (sizeof(Key) == 4) stage_places();
+  if (sizeof(Key) == 4 && !KEYS_ONLY) stage_places();
   __syncthreads();
   u32 targets[EACH];
   UNROLLED(i, EACH) {
     const u32 at = i * THREADS + threadIdx.x;
     targets[i] = jumps[digit_of(sorted[at], shift)] + at;
-    if (!LAST && at < valid) p.keys_out[row_start + targets[i]] = sorted[at];
+    if ((!LAST || KEYS_ONLY) && at < valid) p.keys_out[row_start + targets[i]] = sorted[at];
   }
+  if (KEYS_ONLY) return;
   if (sizeof(Key) != 4) {
     __syncthreads();
     stage_places();

@@ -1,9 +1,9 @@
 // Sorts rows of up to 4096 keys in shared memory, by a bitonic network over rows padded to a power
-// of two. Ties are broken by position, which makes it stable. Defined before this: Key.
+// of two. Ties are broken by position, which makes it stable. Defined before this: Key, KEYS_ONLY.
 
 struct Arguments {
   const Key* keys;
-  i64* order;
+  void* out;  // the keys if KEYS_ONLY, or else their order as i64
   u64 rows, len, padded_bits;
 };
 
@@ -54,6 +54,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const Arguments p) 
   UNROLLED(i, 8) {
     const u32 at = i * THREADS + threadIdx.x, column = at & mask;
     const u64 row = first_row + (at >> bits);
-    if (row < p.rows && column < p.len) p.order[row * p.len + column] = places[slot(at)];
+    if (row >= p.rows || column >= p.len) continue;
+    if (KEYS_ONLY) ((Key*)p.out)[row * p.len + column] = keys[slot(at)];
+    else ((i64*)p.out)[row * p.len + column] = places[slot(at)];
   }
 }

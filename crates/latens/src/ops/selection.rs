@@ -71,8 +71,14 @@ impl Tensor {
     #[track_caller]
     pub fn unique(&self) -> Result<Tensor> {
         op("unique", [self], Ok(self.dtype()), |[x]| {
-            let sorted = x.flatten()?.sort(0)?;
-            sorted.masked_select(&starts_run(&sorted)?)
+            let flat = x.flatten()?;
+            let sorted = flat.sorted_by_key()?;
+            let values = sorted.masked_select(&starts_run(&sorted)?)?;
+            if !x.dtype().is_float() || flat.size()? == 0 {
+                return Ok(values);
+            }
+            // The zero that stands for both is the first that occurs.
+            values.eq(0)?.select(flat.pick(&flat.eq(0)?.argmax(crate::Keep(0))?)?, &values)
         })
     }
 

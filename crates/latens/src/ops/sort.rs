@@ -95,6 +95,20 @@ impl Tensor {
         }
     }
 
+    /// The rows in ascending order, made from their sorted keys. That saves a gather, but every zero
+    /// comes back positive.
+    pub(crate) fn sorted_by_key(&self) -> Result<Tensor> {
+        let (keys, dtype) = (self.rising_key()?.contiguous()?, self.dtype());
+        let keys = Apply::new(Primitive::Sort(8 * dtype.widened().size() as u8), keys.dtype()).on(&[&keys])?;
+        let signed = if keys.dtype() == DType::U32 { (&keys ^ (1_u32 << 31)).cast(DType::I32)? } else { keys.clone() };
+        if !dtype.is_float() {
+            return if dtype == DType::I32 { signed } else { keys }.cast(dtype);
+        }
+        let magnitude = if dtype == DType::F64 { i64::MAX } else { i32::MAX.into() };
+        let bits = signed.lt(0)?.select(&signed ^ magnitude, &signed)?;
+        map("sort", MapOp::FromBits, [Argument::Tensor(&bits)])?.cast(dtype)
+    }
+
     fn key(&self, direction: Direction) -> Result<Tensor> {
         match direction {
             Direction::Ascending => self.rising_key(),
@@ -117,7 +131,7 @@ impl Tensor {
     }
 
     /// The indices of the `k` largest of each row. They lie in the `k` blocks whose maxima are largest,
-    /// or in the ragged end, so a long row is read once and only those are sorted.
+    /// or in the ragged end, so a long row is read once. Each round leaves at most half of a row.
     pub(crate) fn largest(&self, k: usize) -> Result<Tensor> {
         let (shape, last) = (self.shape()?, self.ndim()? - 1);
         let (len, ending) = (shape[last], |tail: &[usize]| shape[..last].iter().chain(tail).copied().collect::<Dims>());
@@ -137,7 +151,7 @@ impl Tensor {
             let end = (iota(&[ragged], self.device())? + (len - ragged)).broadcast_to(ending(&[ragged]))?;
             places = Tensor::concat([places, end], -1)?;
         }
-        places.pick(&self.pick(&places)?.order(Direction::Descending)?.narrow(last, 0, k)?)
+        places.pick(&self.pick(&places)?.largest(k)?)
     }
 
     #[track_caller]
