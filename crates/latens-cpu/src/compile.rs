@@ -38,6 +38,7 @@ pub struct Place {
 /// What an instruction does. Operands are registers.
 pub enum Work {
     Scalar(usize),
+    Literal(u64),
     Position(Place),
     Random {
         place: Place,
@@ -140,6 +141,7 @@ impl Compiler<'_> {
         let unused = self.code.registers - 1;
         let work = match instructions[at].action {
             Action::Scalar(index) => Work::Scalar(index),
+            Action::Literal(bits) => Work::Literal(bits),
             Action::Position { access } => Work::Position(self.place(0, access, level)),
             Action::Random { access, word, stream } => {
                 Work::Random { place: self.place(0, access, level), word, stream }
@@ -174,7 +176,7 @@ impl Compiler<'_> {
         };
         let code = &mut self.code;
         let phase = match work {
-            Work::Scalar(_) => &mut code.scalars,
+            Work::Scalar(_) | Work::Literal(_) => &mut code.scalars,
             _ if level == Level::Element || code.tiling == Tiling::Rows => &mut code.body,
             Work::Reduce { .. } => &mut code.body,
             Work::Store(..) | Work::Check { .. } => &mut code.after,
@@ -257,7 +259,7 @@ impl Compiler<'_> {
 impl Work {
     fn operands(&self) -> impl Iterator<Item = Register> {
         let (registers, count) = match *self {
-            Self::Scalar(_) | Self::Position(_) | Self::Load(_) => ([0; 3], 0),
+            Self::Scalar(_) | Self::Literal(_) | Self::Position(_) | Self::Load(_) => ([0; 3], 0),
             Self::Gather { index: value, .. } | Self::Spread(value) | Self::Store(_, value) => ([value; 3], 1),
             Self::Map { operands, .. } | Self::Random { stream: operands, .. } => (operands, 3),
             Self::Reduce { operands: [a, b], .. } | Self::Check { bad: a, payload: b, .. } => ([a, b, b], 2),

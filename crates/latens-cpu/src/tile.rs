@@ -159,6 +159,10 @@ impl<'a> Interpreter<'a> {
                     room.write(Chunk::splat(self.launch.scalars[*index], size));
                     Lane::splat(room)
                 }
+                Work::Literal(bits) => {
+                    room.write(Chunk::splat(*bits, size));
+                    Lane::splat(room)
+                }
                 Work::Map { body, operands, direct } => {
                     let operands = operands.map(|register| self.registers[register]);
                     if operands.iter().all(|operand| operand.is_splat()) {

@@ -50,6 +50,8 @@ impl Access {
 pub enum Action {
     /// A scalar argument.
     Scalar(usize),
+    /// These bits.
+    Literal(u64),
     /// The position that an access maps to, as `I64`.
     Position { access: usize },
     /// The random word for that position. `stream` has the key, the draw and the first block.
@@ -74,7 +76,7 @@ impl Action {
     /// The registers that this reads.
     pub fn operands(&self) -> SmallVec<[Register; 3]> {
         match *self {
-            Self::Scalar(_) | Self::Position { .. } | Self::Load { .. } => SmallVec::new(),
+            Self::Scalar(_) | Self::Literal(_) | Self::Position { .. } | Self::Load { .. } => SmallVec::new(),
             Self::Gather { index: value, .. } | Self::Cast(value) | Self::Store { value, .. } => {
                 SmallVec::from_slice(&[value])
             }

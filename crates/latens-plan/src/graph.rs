@@ -70,6 +70,8 @@ pub enum Demand {
 pub enum Operand<V = ValueId, L = Layout> {
     /// The bits of a scalar.
     Scalar(u64, DType),
+    /// The same, for a constant of the library's own, which is compiled into the kernel.
+    Literal(u64, DType),
     /// A value, whole or through a view.
     Value(V, Option<L>),
 }
@@ -79,6 +81,7 @@ pub enum Operand<V = ValueId, L = Layout> {
 pub(crate) enum Arg {
     Absent,
     Scalar(ScalarId, DType),
+    Literal(ScalarId, DType),
     Whole(ValueId),
     View(ValueId, ViewId),
 }
@@ -87,7 +90,7 @@ impl Arg {
     pub fn value(self) -> Option<ValueId> {
         match self {
             Self::Whole(value) | Self::View(value, _) => Some(value),
-            Self::Absent | Self::Scalar(..) => None,
+            Self::Absent | Self::Scalar(..) | Self::Literal(..) => None,
         }
     }
 
@@ -168,6 +171,7 @@ pub struct Structure {
     pub options: Options,
     pub(crate) shapes: Vec<Dims>,
     pub(crate) views: Vec<View>,
+    pub(crate) literals: Vec<u64>,
 }
 
 impl Structure {
@@ -196,7 +200,7 @@ impl Structure {
     /// The layout of an operand, less its offset.
     pub(crate) fn layout(&self, arg: Arg) -> Layout {
         match arg {
-            Arg::Absent | Arg::Scalar(..) => Layout::contiguous(&[]),
+            Arg::Absent | Arg::Scalar(..) | Arg::Literal(..) => Layout::contiguous(&[]),
             Arg::Whole(value) => Layout::contiguous(self.shape(value)),
             Arg::View(_, view) => {
                 let View { shape, strides, .. } = &self.views[view.index()];
@@ -238,6 +242,10 @@ impl Graph {
                     self.scalars.push(bits);
                     Arg::Scalar(ScalarId::new(self.scalars.len() - 1), dtype)
                 }
+                Operand::Literal(bits, dtype) => {
+                    self.structure.literals.push(bits);
+                    Arg::Literal(ScalarId::new(self.structure.literals.len() - 1), dtype)
+                }
                 Operand::Value(value, None) => Arg::Whole(value),
                 Operand::Value(value, Some(Layout { shape, strides, offset })) => {
                     let aligned = offset.is_multiple_of(VECTOR);
@@ -269,6 +277,7 @@ impl Graph {
     pub fn operands(&self, value: ValueId) -> impl Iterator<Item = Operand> + '_ {
         self.structure.op(value).args().map(|arg| match arg {
             Arg::Scalar(scalar, dtype) => Operand::Scalar(self.scalar(scalar), dtype),
+            Arg::Literal(at, dtype) => Operand::Literal(self.structure.literals[at.index()], dtype),
             Arg::Whole(value) => Operand::Value(value, None),
             Arg::View(value, view) => {
                 Operand::Value(value, Some(Layout { offset: self.offset(view), ..self.structure.layout(arg) }))

@@ -121,6 +121,7 @@ impl Lowering<'_> {
     fn operand(&mut self, value: ValueId, index: usize, dtype: DType) -> Register {
         let register = match self.structure.op(value).args[index] {
             Arg::Scalar(scalar, dtype) => self.scalar(ScalarSource::Operand(scalar), dtype),
+            Arg::Literal(at, dtype) => self.emit(Action::Literal(self.structure.literals[at.index()]), dtype),
             arg => {
                 let read = arg.value().expect("the operand is present");
                 if let Some(register) = self.register_of(read) {

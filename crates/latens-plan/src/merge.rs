@@ -62,6 +62,9 @@ impl Graph {
         let structure = &self.structure;
         let same = |(a, b): (Arg, Arg)| match (a, b) {
             (Arg::Scalar(a, a_type), Arg::Scalar(b, b_type)) => a_type == b_type && self.scalar(a) == self.scalar(b),
+            (Arg::Literal(a, a_type), Arg::Literal(b, b_type)) => {
+                a_type == b_type && structure.literals[a.index()] == structure.literals[b.index()]
+            }
             (Arg::View(a, a_view), Arg::View(b, b_view)) => {
                 a == b
                     && self.offset(a_view) == self.offset(b_view)

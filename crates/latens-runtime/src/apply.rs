@@ -18,6 +18,8 @@ pub enum Input<'a> {
     Value(&'a Value),
     /// The bits of a scalar.
     Scalar(u64, DType),
+    /// The bits of a constant that never changes, so that kernels can have it compiled in.
+    Literal(u64, DType),
 }
 
 /// A check that a result depends on. If `bad` is true anywhere, the result fails while running.
@@ -48,6 +50,7 @@ impl Value {
         for (at, input) in inputs.iter().enumerate() {
             operands[at] = match *input {
                 Input::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
+                Input::Literal(bits, dtype) => Operand::Literal(bits, dtype),
                 Input::Value(value) => {
                     let placed = value.placed()?;
                     (shapes[at], all_known) = (placed.shape(), all_known && placed.is_known());
@@ -98,7 +101,7 @@ fn compute_on_host(
     shape: &[usize],
 ) -> Option<Result<HostLanes>> {
     let lanes = |input: &Input| match *input {
-        Input::Scalar(bits, dtype) => Some((dtype, [bits; HOST_ELEMENTS])),
+        Input::Scalar(bits, dtype) | Input::Literal(bits, dtype) => Some((dtype, [bits; HOST_ELEMENTS])),
         Input::Value(value) => Some((value.dtype, value.seen()?.known(shape)?)),
     };
     match primitive {

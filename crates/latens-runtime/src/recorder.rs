@@ -197,7 +197,7 @@ impl Recorder {
         if work >= self.soft_work / 256 && self.heaviest.as_ref().is_none_or(|other| work >= other.work) {
             let operand = |operand: &NodeOperand| match operand {
                 Operand::Value(node, view) => (Arc::downgrade(node), view.cloned()),
-                Operand::Scalar(..) => (Weak::new(), None),
+                Operand::Scalar(..) | Operand::Literal(..) => (Weak::new(), None),
             };
             let operands = operands.iter().map(operand).collect();
             self.heaviest = Some(Product { primitive, compute, operands, result: Arc::downgrade(result), work });

@@ -70,6 +70,7 @@ impl Ops {
         for (resolved, operand) in resolved.iter_mut().zip(operands) {
             *resolved = match *operand {
                 Operand::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
+                Operand::Literal(bits, dtype) => Operand::Literal(bits, dtype),
                 Operand::Value(node, view) => Operand::Value(self.value_of(node, site), view),
             };
         }

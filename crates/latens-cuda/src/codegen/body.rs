@@ -313,6 +313,7 @@ impl<'a> Body<'a> {
         let operands: Vec<_> = action.operands().iter().map(|&operand| self.value(operand, "e")).collect();
         match *action {
             Action::Scalar(index) => format!("from_bits<{}>({})", type_of(dtype), self.out.word(Word::Scalar(index))),
+            Action::Literal(bits) => format!("from_bits<{}>({bits}ull)", type_of(dtype)),
             Action::Gather { len, stride, .. } => {
                 let (len, stride) =
                     (self.out.word(Word::Constant(len as u64)), self.out.word(Word::Constant(stride as u64)));

@@ -1,12 +1,19 @@
 // Philox 4x32-10. Calls for the same block are merged by the compiler, so a thread that takes a whole
 // block makes it once.
 
+// The low and high halves of a product. From C++ the compiler makes a 64-bit one, with an extra add.
+INLINE uint2 multiply(u32 a, u32 b) {
+  uint2 halves;
+  asm("{ .reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }" : "=r"(halves.x), "=r"(halves.y) : "r"(b), "r"(a));
+  return halves;
+}
+
 INLINE uint4 philox(u64 key, u64 draw, u64 block) {
   uint4 words = {(u32)block, (u32)(block >> 32), (u32)draw, (u32)(draw >> 32)};
   UNROLLED(round, 10) {
-    const u64 left = 0xD2511F53ull * words.x, right = 0xCD9E8D57ull * words.z;
+    const uint2 left = multiply(0xD2511F53u, words.x), right = multiply(0xCD9E8D57u, words.z);
     const u32 low = (u32)key + round * 0x9E3779B9u, high = (u32)(key >> 32) + round * 0xBB67AE85u;
-    words = {(u32)(right >> 32) ^ words.y ^ low, (u32)right, (u32)(left >> 32) ^ words.w ^ high, (u32)left};
+    words = {right.y ^ words.y ^ low, right.x, left.y ^ words.w ^ high, left.x};
   }
   return words;
 }

@@ -66,6 +66,7 @@ impl Worker {
             let mut depth = 0;
             let link = |operand| match operand {
                 Operand::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
+                Operand::Literal(bits, dtype) => Operand::Literal(bits, dtype),
                 Operand::Value(read, view) => {
                     let input = Arc::clone(frame.node(read));
                     depth = depth.max(add_dependent(&input, &node));
@@ -141,6 +142,7 @@ impl Worker {
                         .iter()
                         .map(|operand| match operand {
                             Operand::Scalar(bits, dtype) => Operand::Scalar(*bits, *dtype),
+                            Operand::Literal(bits, dtype) => Operand::Literal(*bits, *dtype),
                             Operand::Value(read, view) => Operand::Value(places[read.index()], view.as_ref()),
                         })
                         .collect();
@@ -248,6 +250,7 @@ impl Builder {
             .iter()
             .map(|operand| match operand {
                 Operand::Scalar(bits, dtype) => Operand::Scalar(*bits, *dtype),
+                Operand::Literal(bits, dtype) => Operand::Literal(*bits, *dtype),
                 Operand::Value(input, view) => Operand::Value(self.value_of(input, recipe.site), view.as_deref()),
             })
             .collect();

@@ -1,11 +1,26 @@
 //! Records a scalar op: promotes its operands and encodes its scalars.
 
+use std::cell::Cell;
+
 use latens_ir::{DType, MapOp, Number, Primitive, Result, ensure, err};
 use latens_runtime::Input;
 
 use crate::Tensor;
 use crate::args::Argument;
 use crate::tensor::{Apply, admit, call, defer};
+
+thread_local! {
+    static LITERALS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a formula whose scalars never change, so that they are compiled into its kernel. As arguments,
+/// a polynomial's coefficients would take a quarter of a GPU's instructions just to fetch.
+pub fn with_literals<T>(formula: impl FnOnce() -> T) -> T {
+    let outer = LITERALS.replace(true);
+    let result = formula();
+    LITERALS.set(outer);
+    result
+}
 
 /// The public op `name`. At least one argument must be a tensor.
 #[track_caller]
@@ -25,6 +40,7 @@ fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     for (input, argument) in inputs.iter_mut().zip(arguments) {
         *input = match *argument {
             Argument::Tensor(tensor) => Input::Value(&tensor.0),
+            Argument::Scalar(number) if LITERALS.get() => Input::Literal(encode(number, compute)?, compute),
             Argument::Scalar(number) => Input::Scalar(encode(number, compute)?, compute),
         };
     }

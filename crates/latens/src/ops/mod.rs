@@ -21,7 +21,7 @@ pub use einsum::einsum;
 pub(crate) use formulas::float_limits;
 pub use make::Indexing;
 pub(crate) use make::{fill, iota};
-pub(crate) use map::{encode, map};
+pub(crate) use map::{encode, map, with_literals};
 pub use search::Side;
 pub(crate) use search::search;
 pub use selection::Unique;

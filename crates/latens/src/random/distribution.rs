@@ -7,7 +7,7 @@ use latens_ir::{Number, ensure, err};
 use super::draw::{Field, largest_exponential};
 use super::exact::{exp2, fma};
 use crate::args::Argument;
-use crate::ops::{fill, float_limits};
+use crate::ops::{fill, float_limits, with_literals};
 use crate::{DType, Result, Tensor};
 
 /// A chance this near to 0 or 1 is drawn from 63 bits, and any other from 32.
@@ -70,7 +70,8 @@ impl Distribution {
                 let reach = (mean.abs() + tail * std) * LOG2_E;
                 ensure!(reach <= largest(wide), InvalidArgument, "{self:?} overflows {wide}");
                 Box::new(move |field| {
-                    exp2(&fma(&field.normal(wide)?, std * LOG2_E, mean * LOG2_E)?, reach)?.cast(dtype)
+                    let power = fma(&field.normal(wide)?, std * LOG2_E, mean * LOG2_E)?;
+                    with_literals(|| exp2(&power, reach))?.cast(dtype)
                 })
             }
             Self::Exponential { rate } => {

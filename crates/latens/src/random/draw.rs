@@ -8,7 +8,7 @@ use latens_runtime::Input;
 
 use super::exact::{fma, log, sin_cos};
 use crate::args::Argument;
-use crate::ops::{float_limits, map};
+use crate::ops::{float_limits, map, with_literals};
 use crate::tensor::Apply;
 use crate::{DType, Device, Result, Tensor};
 
@@ -90,11 +90,15 @@ impl Field<'_> {
 
     /// The logarithm of a uniform value: minus a standard exponential, and never 0.
     pub fn log_uniform(&self, dtype: DType) -> Result<Tensor> {
-        log_of_uniform(&self.words(word_type(dtype))?, dtype)
+        with_literals(|| log_of_uniform(&self.words(word_type(dtype))?, dtype))
     }
 
     /// Standard normal `F32` or `F64` values, by the Box-Muller transform of each pair of words.
     pub fn normal(&self, dtype: DType) -> Result<Tensor> {
+        with_literals(|| self.box_muller(dtype))
+    }
+
+    fn box_muller(&self, dtype: DType) -> Result<Tensor> {
         let (first, second) = (self.word(Word::First, word_type(dtype))?, self.word(Word::Second, word_type(dtype))?);
         let radius = (log_of_uniform(&first, dtype)? * -2).sqrt()?;
         // The top bit is a sign, the next swaps sine and cosine, and the rest are an angle within π/4.

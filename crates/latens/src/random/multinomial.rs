@@ -8,7 +8,7 @@ use latens_runtime::Guard;
 use super::draw::{Draw, log_of_uniform, word_type};
 use super::exact::{format_of, from_bits, to_bits};
 use crate::args::Argument;
-use crate::ops::{float_limits, iota, search};
+use crate::ops::{float_limits, iota, search, with_literals};
 use crate::tensor::Apply;
 use crate::{DType, Keep, Result, Side, Tensor};
 
@@ -71,7 +71,9 @@ pub fn sample(draw: Draw, weights: &Tensor, k: usize, replacement: Replacement) 
 fn quantise(weights: &Tensor) -> Result<(Tensor, Extremes, f64)> {
     let weights = weights.cast(weights.dtype().widened())?;
     let scale = 2_f64.powi(62 - weights.shape()?[weights.ndim()? - 1].next_power_of_two().ilog2() as i32);
-    let extremes = Extremes { least: weights.min(Keep(-1))?, greatest: weights.max(Keep(-1))? };
+    let greatest = weights.max(Keep(-1))?;
+    // Depending on the greatest puts this reduction in its kernel, which saves a pass.
+    let extremes = Extremes { least: weights.minimum(&greatest)?.min(Keep(-1))?, greatest };
     Ok(((weights / &extremes.greatest * scale).cast(DType::I64)?, extremes, scale))
 }
 
@@ -110,18 +112,24 @@ fn race(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes, Ten
     let ([rows, len], dtype) = (weights.dims()?, weights.dtype());
     // Each row starts a new block of the generator.
     let words = draw.over(&[rows, len.next_multiple_of(4)], weights.device()).words(word_type(dtype))?;
-    let exponentials = -log_of_uniform(&words.narrow(1, 0, len)?, dtype)?;
-    // The quotient could overflow or underflow, so its exponent is added up as an integer.
-    let ((significand, bias), is_normal) = (format_of(dtype), weights.ge(float_limits(dtype)[1])?);
-    let bits = to_bits(&is_normal.select(weights, weights * 2_f64.powi(significand as i32))?)?;
-    let fraction = &bits & ((1_i64 << significand) - 1);
-    let quotient = to_bits(&(from_bits(&(&fraction | bias << significand))? / exponentials))?;
-    let keys = quotient.shift_right(1)? + (bits - fraction).shift_right(1)?;
-    let keys = weights.gt(0)?.select(is_normal.select(&keys + (significand << (significand - 1)), &keys)?, 0)?;
+    let keys = with_literals(|| race_keys(weights, &words.narrow(1, 0, len)?))?;
     // No key is -1. Depending on the keys puts these reductions in their kernel, which saves a pass.
     let tied = keys.eq(-1)?.select(0, weights)?;
     let extremes = Extremes { least: tied.min(Keep(1))?, greatest: tied.max(Keep(1))? };
     let picks = keys.largest(k)?;
     let too_few = keys.pick(&picks.narrow(1, k - 1, 1)?)?.le(0)?;
     Ok((picks, extremes, too_few))
+}
+
+/// Integers in the order of each weight over its exponential, and 0 for a weight of 0.
+fn race_keys(weights: &Tensor, words: &Tensor) -> Result<Tensor> {
+    let dtype = weights.dtype();
+    let exponentials = -log_of_uniform(words, dtype)?;
+    // The quotient could overflow or underflow, so its exponent is added up as an integer.
+    let ((significand, bias), is_normal) = (format_of(dtype), weights.ge(float_limits(dtype)[1])?);
+    let bits = to_bits(&is_normal.select(weights, weights * 2_f64.powi(significand as i32))?)?;
+    let fraction = &bits & ((1_i64 << significand) - 1);
+    let quotient = to_bits(&(from_bits(&(&fraction | bias << significand))? / exponentials))?;
+    let keys = quotient.shift_right(1)? + (bits - fraction).shift_right(1)?;
+    weights.gt(0)?.select(is_normal.select(&keys + (significand << (significand - 1)), &keys)?, 0)
 }
