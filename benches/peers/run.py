@@ -28,9 +28,9 @@ def main(name: str, wanted: list[str]) -> None:
         case = prepare(peer) if not wanted or workload in wanted else None
         if case is None:
             continue
-        first = timed(peer, case, 1)
-        times = [timed(peer, case, case.calls if peer.on_gpu else 1) for _ in range(WARM_UPS + RUNS)]
-        median = statistics.median(times[WARM_UPS:]) * case.scale
+        first, runs = timed(peer, case, 1), 1 if case.is_slow else WARM_UPS + RUNS
+        times = [timed(peer, case, case.calls if peer.on_gpu else 1) for _ in range(runs)]
+        median = statistics.median(times[-RUNS:]) * case.scale
         print(f"{name:8} {workload:16} {median:10.3f} {case.unit:8} first call {first * 1e3:7.1f} ms", flush=True)
 
 

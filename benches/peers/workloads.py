@@ -17,6 +17,8 @@ class Case:
     """The calls in one timed run on a GPU."""
     unit: str = "ms"
     scale: float = 1e3
+    is_slow: bool = False
+    """Whether one run after the first call must do."""
 
 
 @functools.cache
@@ -152,6 +154,30 @@ def multinomial(k: int, peer: Peer) -> Case | None:
     return Case(functools.partial(peer.xp.multinomial, peer.xp.rand(4096, 50257, device="cuda"), k), calls=5)
 
 
+def polar(shape: tuple[int, ...], dtype: str, peer: Peer) -> Case | None:
+    """By the SVD, which is all that PyTorch has, and what SciPy does."""
+    if peer.compiler or (peer.on_gpu and not peer.is_torch):
+        return None
+    xp, n = peer.xp, shape[-1]
+    left, right = (xp.linalg.qr(peer.upload(normal(*size).astype(float)))[0] for size in (shape, (*shape[:-2], n, n)))
+    a = xp.asarray((left * peer.upload(np.logspace(0, -4, n))) @ right, dtype=getattr(xp, dtype))
+
+    def by_svd() -> Array:
+        u, s, vh = xp.linalg.svd(a, full_matrices=False, **({"driver": "gesvdj" if n <= 1024 else "gesvd"} if peer.on_gpu else {}))
+        return u @ vh, (vh.mT * s[..., None, :]) @ vh
+
+    return Case(by_svd, is_slow=peer.on_gpu)
+
+
+POLAR_SHAPES = {
+    "256": (256, 256),
+    "512": (512, 512),
+    "1024": (1024, 1024),
+    "4096": (4096, 4096),
+    "tall": (16384, 1024),
+    "batch": (1024, 64, 64),
+}
+
 WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "cg": cg,
     "small_ops": small_ops,
@@ -177,4 +203,8 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "monte_carlo": monte_carlo,
     "multinomial_1": functools.partial(multinomial, 1),
     "multinomial_64": functools.partial(multinomial, 64),
+} | {
+    f"polar_{name}_f{bits}": functools.partial(polar, shape, f"float{bits}")
+    for name, shape in POLAR_SHAPES.items()
+    for bits in (32, 64)
 }

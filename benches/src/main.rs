@@ -2,11 +2,13 @@
 
 mod arrays;
 mod case;
+mod linalg;
 mod loops;
 mod random;
 mod sweep;
 
 use clap::Parser;
+use latens::DType::{BF16, F32, F64};
 use latens::random::Distribution::*;
 use latens::{Device, Error, ErrorKind, Result};
 
@@ -27,9 +29,9 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("cumsum", arrays::cumsum),
     ("sort", arrays::sort),
     ("stencil", arrays::stencil),
-    ("matmul_f32", |device| arrays::matmul(latens::DType::F32, device)),
-    ("matmul_f64", |device| arrays::matmul(latens::DType::F64, device)),
-    ("matmul_bf16", |device| arrays::matmul(latens::DType::BF16, device)),
+    ("matmul_f32", |device| arrays::matmul(F32, device)),
+    ("matmul_f64", |device| arrays::matmul(F64, device)),
+    ("matmul_bf16", |device| arrays::matmul(BF16, device)),
     ("uniform", |device| random::sample(Uniform { low: 0.0, high: 1.0 }, 0.5, device)),
     ("normal", |device| random::sample(Normal { mean: 0.0, std: 1.0 }, 0.0, device)),
     ("log_normal", |device| random::sample(LogNormal { mean: 0.0, std: 1.0 }, 0.5_f64.exp(), device)),
@@ -40,6 +42,17 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("monte_carlo", random::monte_carlo),
     ("multinomial_1", |device| random::multinomial(1, device)),
     ("multinomial_64", |device| random::multinomial(64, device)),
+    ("polar_256_f32", |device| linalg::polar([1, 256, 256], F32, device)),
+    ("polar_256_f64", |device| linalg::polar([1, 256, 256], F64, device)),
+    ("polar_512_f64", |device| linalg::polar([1, 512, 512], F64, device)),
+    ("polar_1024_f32", |device| linalg::polar([1, 1024, 1024], F32, device)),
+    ("polar_1024_f64", |device| linalg::polar([1, 1024, 1024], F64, device)),
+    ("polar_4096_f32", |device| linalg::polar([1, 4096, 4096], F32, device)),
+    ("polar_4096_f64", |device| linalg::polar([1, 4096, 4096], F64, device)),
+    ("polar_tall_f32", |device| linalg::polar([1, 16384, 1024], F32, device)),
+    ("polar_tall_f64", |device| linalg::polar([1, 16384, 1024], F64, device)),
+    ("polar_batch_f32", |device| linalg::polar([1024, 64, 64], F32, device)),
+    ("polar_batch_f64", |device| linalg::polar([1024, 64, 64], F64, device)),
     ("recompute_free", |device| loops::recompute(None, device)),
     ("recompute_30", |device| loops::recompute(Some(0.3), device)),
 ];

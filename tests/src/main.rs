@@ -9,6 +9,7 @@ mod failures;
 mod files;
 mod fusion;
 mod levels;
+mod linalg;
 mod memory;
 mod process;
 mod products;

@@ -1,7 +1,8 @@
 //! The CPU back end. A fused kernel is interpreted over cache-sized tiles by vector loops whose
-//! width is chosen at run time. `faer` does the products.
+//! width is chosen at run time. `faer` does the products and factorisations.
 
 mod compile;
+mod factor;
 mod fold;
 mod fused;
 mod host;
@@ -45,6 +46,7 @@ impl Backend for Cpu {
             Ok(match task {
                 Task::Fused(kernel) => Box::new(fused::Fused::new(kernel, task.footprint())?),
                 Task::Matmul(matmul) => Box::new(matmul::Product::new(matmul, task.footprint())),
+                Task::Factor(factoring) => factor::program(*factoring, task.footprint()),
                 _ => Box::new(sequences::Sequential { task: task.clone(), footprint: task.footprint() }),
             })
         };

@@ -46,7 +46,9 @@ impl Program for Sequential {
                     let positions = (0..).zip(flags).filter(|(_, flag)| **flag != 0).map(|(at, _)| at);
                     out.iter_mut().zip(positions.chain(std::iter::repeat(0))).for_each(|(out, at)| *out = at);
                 }
-                Task::Fused(_) | Task::Matmul(_) => return Err(err!(Internal, "this task walks no rows")),
+                Task::Fused(_) | Task::Matmul(_) | Task::Factor(_) => {
+                    return Err(err!(Internal, "this task walks no rows"));
+                }
             }
         }
         Ok(())

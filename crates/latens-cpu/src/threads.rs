@@ -14,6 +14,14 @@ pub fn pool() -> Option<&'static ThreadPool> {
     POOL.as_ref().filter(|pool| pool.current_num_threads() > 1)
 }
 
+/// Runs `work` so that what it hands to `rayon` goes to the pool.
+pub fn install<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    match &*POOL {
+        Some(pool) => pool.install(work),
+        None => work(),
+    }
+}
+
 /// Hands out the numbers below a count, each once.
 pub struct Queue {
     next: AtomicUsize,
@@ -49,6 +57,8 @@ pub struct Shared<T>(*mut T);
 
 // SAFETY: using the pointer is unsafe anyway, and each use says why it does not race.
 unsafe impl<T> Sync for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T> Send for Shared<T> {}
 
 impl<T> Shared<T> {
     pub fn new(pointer: *mut T) -> Self {

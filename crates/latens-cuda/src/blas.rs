@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::rc::Rc;
 use std::sync::{Arc, Once};
 
 use cudarc::cublas::sys::{
@@ -14,13 +13,13 @@ use latens_ir::task::{Footprint, Matmul, MatrixStorage};
 use latens_ir::{DType, Result, ensure, err};
 
 use crate::driver::Stream;
-use crate::memory::{Buffer, Pool, address};
+use crate::memory::{Buffer, Pool, operand};
 use crate::{exit, library};
 
 /// cuBLAS chooses kernels by the size of its workspace, so the size is fixed.
 const WORKSPACE: usize = 32 << 20;
 
-fn check(call: &str, status: Status) -> Result<()> {
+pub fn check(call: &str, status: Status) -> Result<()> {
     match status {
         Status::CUBLAS_STATUS_SUCCESS => Ok(()),
         Status::CUBLAS_STATUS_ALLOC_FAILED => Err(err!(OutOfMemory, "cuBLAS could not allocate in {call}")),
@@ -30,10 +29,15 @@ fn check(call: &str, status: Status) -> Result<()> {
 
 /// The cuBLAS handle of one stream.
 pub struct Handle {
-    raw: sys::cublasHandle_t,
-    stream: Arc<Stream>,
+    pub raw: sys::cublasHandle_t,
+    pub stream: Arc<Stream>,
     workspace: Buffer,
 }
+
+// SAFETY: cuBLAS is thread-safe, and a handle's settings never change once it is made.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
 
 impl Handle {
     pub fn new(stream: &Arc<Stream>, pool: &Arc<Pool>) -> Result<Handle> {
@@ -81,56 +85,60 @@ impl Factor {
     }
 }
 
-pub struct Product {
-    handle: Rc<Handle>,
-    matmul: Matmul,
-    factors: [Factor; 2],
-    footprint: Footprint,
-}
-
-impl Product {
-    pub fn new(handle: Rc<Handle>, matmul: &Matmul, footprint: Footprint) -> Result<Product> {
-        let &Matmul { batch, m, n, k, a, b, .. } = matmul;
-        let longest = batch.max(m).max(n).max(k);
-        ensure!(longest <= i32::MAX as usize, Shape, "an axis of {longest} is past cuBLAS's limit of 2^31 - 1");
-        Ok(Product {
-            handle,
-            matmul: matmul.clone(),
-            factors: [Factor::new([m, k], a)?, Factor::new([k, n], b)?],
-            footprint,
-        })
-    }
-}
-
-impl Program for Product {
+impl Handle {
+    /// `to` = `scale` A B + `keep` `to`, with the addresses of A, B and `to`.
+    ///
+    /// # Safety
+    /// The matrices must be there as `matmul` lays them out.
     #[rustfmt::skip]
-    fn launch(&self, arguments: &Arguments) -> Result<()> {
-        self.footprint.check(arguments)?;
-        let (Matmul { dtype, batch, m, n, k, .. }, [a, b]) = (&self.matmul, &self.factors);
-        let at = |index: usize| (address(arguments.buffers[index]) as usize + arguments.offsets[index] * dtype.size()) as *mut c_void;
-        let (single, double) = ([1.0_f32, 0.0], [1.0_f64, 0.0]);
+    pub unsafe fn multiply(&self, matmul: &Matmul, at: [u64; 3], [scale, keep]: [f64; 2]) -> Result<()> {
+        let (&Matmul { dtype, batch, m, n, k, a, b }, at) = (matmul, at.map(|at| at as *mut c_void));
+        let (a, b, single, double) = (Factor::new([m, k], a)?, Factor::new([k, n], b)?, [scale as f32, keep as f32], [scale, keep]);
         let singles = single.each_ref().map(|value| std::ptr::from_ref(value).cast::<c_void>());
         let doubles = double.each_ref().map(|value| std::ptr::from_ref(value).cast::<c_void>());
-        let (data, compute, [one, zero]) = match dtype {
+        let (data, compute, [scale, keep]) = match dtype {
             DType::F16 => (DataType::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F, singles),
             DType::BF16 => (DataType::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F, singles),
             DType::F32 => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, singles),
             DType::F64 => (DataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, doubles),
             _ => return Err(err!(Internal, "cuBLAS cannot multiply {dtype} matrices")),
         };
-        let _entered = self.handle.stream.gpu.enter()?;
-        // SAFETY: the footprint is inside the buffers, and the two scalars are read during the call.
+        let _entered = self.stream.gpu.enter()?;
+        // SAFETY: the caller's promise, and the two scalars are read during the call.
         let status = unsafe {
             sys::cublasGemmStridedBatchedEx(
-                self.handle.raw, b.operation, a.operation, *n as i32, *m as i32, *k as i32,
-                one, at(1), data, b.leading, b.batch_stride,
-                at(0), data, a.leading, a.batch_stride,
-                zero, at(2), data, *n as i32, (m * n) as i64,
-                *batch as i32, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                self.raw, b.operation, a.operation, n as i32, m as i32, k as i32,
+                scale, at[1], data, b.leading, b.batch_stride,
+                at[0], data, a.leading, a.batch_stride,
+                keep, at[2], data, n as i32, (m * n) as i64,
+                batch as i32, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         };
         static STARTED: Once = Once::new();
         STARTED.call_once(exit::precede_library);
         check("cublasGemmStridedBatchedEx", status)
+    }
+}
+
+pub struct Product {
+    handle: Arc<Handle>,
+    matmul: Matmul,
+    footprint: Footprint,
+}
+
+impl Product {
+    pub fn new(handle: Arc<Handle>, matmul: &Matmul, footprint: Footprint) -> Result<Product> {
+        let longest = matmul.batch.max(matmul.m).max(matmul.n).max(matmul.k);
+        ensure!(longest <= i32::MAX as usize, Shape, "an axis of {longest} is past cuBLAS's limit of 2^31 - 1");
+        Ok(Product { handle, matmul: matmul.clone(), footprint })
+    }
+}
+
+impl Program for Product {
+    fn launch(&self, arguments: &Arguments) -> Result<()> {
+        self.footprint.check(arguments)?;
+        let at = [0, 1, 2].map(|index| operand(arguments, index, self.matmul.dtype));
+        // SAFETY: the footprint is inside the buffers.
+        unsafe { self.handle.multiply(&self.matmul, at, [1.0, 0.0]) }
     }
 }

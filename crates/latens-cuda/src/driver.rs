@@ -49,6 +49,11 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// Whether the GPU has tensor cores for `F64`, on which its products are as fast as those of `F32`.
+pub fn has_fast_doubles(ordinal: usize) -> bool {
+    Gpu::get(ordinal).is_ok_and(|gpu| gpu.has_fast_doubles && gpu.architecture >= 80)
+}
+
 /// One card's primary context, and what all devices on the card share. It lasts as long as the process.
 pub struct Gpu {
     ordinal: usize,
@@ -57,6 +62,7 @@ pub struct Gpu {
     pub architecture: i32,
     pub memory: usize,
     pub has_memory_pools: bool,
+    has_fast_doubles: bool,
     pub modules: modules::Cache,
     pub mailboxes: mailbox::Pool,
 }
@@ -78,7 +84,7 @@ impl Gpu {
         library::NVRTC.load()?;
         let (mut device, mut context, mut memory) = (0, null_mut(), 0);
         // SAFETY: the driver is initialised, and each call fills its first argument.
-        let (architecture, has_memory_pools) = unsafe {
+        let (architecture, has_memory_pools, has_fast_doubles) = unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuDeviceTotalMem_v2(&mut memory, device))?;
@@ -90,6 +96,7 @@ impl Gpu {
                 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)? <= 2,
             )
         };
         ensure!(architecture >= 75, Device, "GPU {ordinal} is sm_{architecture}; latens needs sm_75 or newer");
@@ -101,6 +108,7 @@ impl Gpu {
             architecture,
             memory,
             has_memory_pools,
+            has_fast_doubles,
             modules,
             mailboxes,
         })));

@@ -1,17 +1,20 @@
 //! The CUDA back end. It generates a kernel for each fused group, compiles it with NVRTC, and hands
-//! products to cuBLAS. The libraries are found at run time, so the build needs no toolkit.
+//! products to cuBLAS and factorisations to cuSOLVER. The libraries are found at run time, so the build
+//! needs no toolkit.
 
 mod blas;
 mod codegen;
 mod disk_cache;
 mod driver;
 mod exit;
+mod factor;
 mod launch;
 mod library;
 mod mailbox;
 mod memory;
 mod modules;
 mod nvrtc;
+mod solver;
 mod transfer;
 
 use std::ops::Range;
@@ -22,7 +25,7 @@ use latens_ir::Result;
 use latens_ir::backend::{Backend, Download, Fence, Memory, Program, Status};
 use latens_ir::task::Task;
 
-pub use driver::device_count;
+pub use driver::{device_count, has_fast_doubles};
 pub use exit::watch_thread;
 
 use crate::driver::{Event, Gpu, Stream};
@@ -33,7 +36,8 @@ pub struct Cuda {
     pool: Arc<memory::Pool>,
     transfers: transfer::Transfers,
     launcher: Rc<launch::Launcher>,
-    blas: Option<Rc<blas::Handle>>,
+    /// Those of the compute stream, and of the stream for detached tasks.
+    libraries: [Option<Arc<solver::Libraries>>; 2],
 }
 
 impl Cuda {
@@ -42,7 +46,23 @@ impl Cuda {
         let stream = Arc::new(Stream::new(Gpu::get(ordinal)?)?);
         let pool = Arc::new(memory::Pool::new(stream.clone()));
         let launcher = Rc::new(launch::Launcher::new(&stream, &pool)?);
-        Ok(Cuda { transfers: transfer::Transfers::new(stream.clone()), stream, pool, launcher, blas: None })
+        Ok(Cuda {
+            transfers: transfer::Transfers::new(stream.clone()),
+            stream,
+            pool,
+            launcher,
+            libraries: [None, None],
+        })
+    }
+
+    /// The libraries' handles, which are made on first use.
+    fn libraries(&mut self, is_detached: bool) -> Result<Arc<solver::Libraries>> {
+        let place = &mut self.libraries[usize::from(is_detached)];
+        if let Some(libraries) = place {
+            return Ok(libraries.clone());
+        }
+        let stream = if is_detached { Arc::new(Stream::new(self.stream.gpu)?) } else { self.stream.clone() };
+        Ok(place.insert(Arc::new(solver::Libraries::new(&stream, &self.pool)?)).clone())
     }
 }
 
@@ -61,14 +81,23 @@ impl Backend for Cuda {
         let mut functions = modules::load_all(self.stream.gpu, &sources).into_iter();
         let program = |(task, kernels): (&&Task, Vec<codegen::Generated>)| -> Result<Box<dyn Program>> {
             let functions: Vec<_> = functions.by_ref().take(kernels.len()).collect();
-            let Task::Matmul(matmul) = task else {
-                return Ok(Box::new(self.launcher.program(kernels, functions, task.footprint())?));
-            };
-            let handle = match &self.blas {
-                Some(handle) => handle,
-                None => self.blas.insert(Rc::new(blas::Handle::new(&self.stream, &self.pool)?)),
-            };
-            Ok(Box::new(blas::Product::new(handle.clone(), matmul, task.footprint())?))
+            Ok(match task {
+                Task::Matmul(matmul) => {
+                    Box::new(blas::Product::new(self.libraries(false)?.blas.clone(), matmul, task.footprint())?)
+                }
+                Task::Factor(factoring) if !factor::is_generated(factoring) => {
+                    let helper = functions.into_iter().next().expect("a factorisation has one kernel")?;
+                    let side = factoring.factor.iterates().then(|| self.libraries(true)).transpose()?;
+                    Box::new(factor::Factoriser::new(
+                        *factoring,
+                        helper,
+                        self.libraries(false)?,
+                        side,
+                        task.footprint(),
+                    )?)
+                }
+                _ => Box::new(self.launcher.program(kernels, functions, task.footprint())?),
+            })
         };
         tasks.iter().zip(generated).map(program).collect()
     }

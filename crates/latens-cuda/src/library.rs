@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cudarc::{cublas, driver, nvrtc};
+use cudarc::{cublas, cusolver, driver, nvrtc};
 use latens_ir::{Error, ErrorKind, Result};
 use libloading::Library;
 
@@ -52,6 +52,17 @@ pub static CUBLAS: Needed = Needed {
              LATENS_CUDA_LIBRARY_PATH.",
     is_present: cublas::sys::is_culib_present,
     open: cublas::sys::culib,
+    outcome: OnceLock::new(),
+};
+
+pub static CUSOLVER: Needed = Needed {
+    title: "cuSOLVER (libcusolver)",
+    files: &["libnvJitLink.so.", "libcusparse.so.", "libcusolver.so."],
+    symbol: "cusolverDnDgesvdjBatched",
+    remedy: "Install the CUDA toolkit, or run `pip install nvidia-cusolver`, and name the library's folder in \
+             LATENS_CUDA_LIBRARY_PATH.",
+    is_present: cusolver::sys::is_culib_present,
+    open: cusolver::sys::culib,
     outcome: OnceLock::new(),
 };
 

@@ -89,12 +89,24 @@ pub struct Letter {
 impl Letter {
     pub fn post(stream: &Arc<Stream>, post: &Function, memory: &dyn Memory, range: Range<usize>) -> Result<Letter> {
         assert!(range.len() <= CAPACITY && range.end <= memory.bytes());
+        let (from, len) = (address(memory) + range.start as u64, range.len() as u64);
+        // SAFETY: the kernel reads the range, and writes this slot.
+        Letter::written_by(stream, |to, flag| unsafe { post.launch(stream, 1, 32, &[from, to, len, flag]) })
+    }
+
+    /// `launch` starts a kernel that fills the bytes at the first address, and then raises the flag.
+    pub fn written_by(stream: &Arc<Stream>, launch: impl FnOnce(u64, u64) -> Result<()>) -> Result<Letter> {
         let slot = stream.gpu.mailboxes.take(stream.gpu)?;
         let letter = Letter { stream: stream.clone(), slot, checked: Cell::new(Instant::now()) };
-        let words = [address(memory) + range.start as u64, slot.host + HEADER as u64, range.len() as u64, slot.host];
-        // SAFETY: the kernel reads the range, and writes this slot.
-        unsafe { post.launch(stream, 1, 32, &words) }.inspect_err(|_| slot.flag().store(1, Ordering::Release))?;
+        launch(slot.host + HEADER as u64, slot.host).inspect_err(|_| slot.flag().store(1, Ordering::Release))?;
         Ok(letter)
+    }
+
+    /// Copies out the bytes, which must have arrived.
+    pub fn open(&self, out: &mut [u8]) {
+        assert!(self.slot.is_raised() && out.len() <= CAPACITY);
+        // SAFETY: the kernel raised the flag after it had written the bytes.
+        unsafe { (self.slot.host as *const u8).add(HEADER).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
     }
 }
 
@@ -108,9 +120,7 @@ impl Download for Letter {
     }
 
     fn read(&self, _: &dyn Memory, out: &mut [u8]) -> Result<()> {
-        assert!(self.slot.is_raised() && out.len() <= CAPACITY);
-        // SAFETY: the kernel raised the flag after it had written the bytes.
-        unsafe { (self.slot.host as *const u8).add(HEADER).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        self.open(out);
         Ok(())
     }
 }

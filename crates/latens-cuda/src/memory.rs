@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use latens_ir::backend::Memory;
+use latens_ir::backend::{Arguments, Memory};
 use latens_ir::block_cache::{BlockCache, size_class};
-use latens_ir::{ErrorKind, Result};
+use latens_ir::{DType, ErrorKind, Result};
 use parking_lot::Mutex;
 
 use crate::driver::{Event, Stream, call};
@@ -92,4 +92,9 @@ impl Drop for Buffer {
 /// The device address of memory that this back end allocated.
 pub fn address(memory: &dyn Memory) -> u64 {
     (memory as &dyn Any).downcast_ref::<Buffer>().expect("the memory is a GPU's").address
+}
+
+/// The address of a task's operand or result, past its offset.
+pub fn operand(arguments: &Arguments, index: usize, dtype: DType) -> u64 {
+    address(arguments.buffers[index]) + (arguments.offsets[index] * dtype.size()) as u64
 }

@@ -59,7 +59,16 @@ pub trait Program {
 
     /// Starts the task.
     fn launch(&self, arguments: &Arguments) -> Result<()>;
+
+    /// In place of a launch, the task as a job, if running it would keep the worker waiting.
+    fn detach(&self, _arguments: &Arguments) -> Result<Option<Detached>> {
+        Ok(None)
+    }
 }
+
+/// A task that comes after all earlier calls, and has finished when this returns. Any thread may run
+/// it. Until then the caller keeps its memory alive, and lets nothing write to that or read its result.
+pub type Detached = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// What varies between launches of one program.
 pub struct Arguments<'a> {

@@ -1,5 +1,6 @@
 //! The primitives that a window records, and their shape rules.
 
+use crate::factor::{Factor, Factoring};
 use crate::layout::{broadcast_shapes, check_shape};
 use crate::{DType, Dims, MapOp, Number, Result, ensure};
 
@@ -109,6 +110,8 @@ pub enum Primitive {
     /// The sums of each row of the first operand between neighbouring `I64` bounds in the second,
     /// which has one row for each or one for all. Both are contiguous. An empty sum of floats is -0.
     RangeSum,
+    /// A factorisation.
+    Factor(Factor),
 }
 
 impl Primitive {
@@ -163,6 +166,9 @@ impl Primitive {
             (Self::Compact, [_]) => given.unwrap_or_default().into(),
             (Self::RangeSum, [[rows @ .., _], [.., bounds @ 1..=usize::MAX]]) => {
                 rows.iter().copied().chain([bounds - 1]).collect()
+            }
+            (Self::Factor(factor), _) => {
+                Factoring::of(factor, DType::F32, operands)?.lens().pop().into_iter().collect()
             }
             _ => return Err(crate::err!(Shape, "shapes {operands:?} do not fit {self:?}")),
         };

@@ -1,6 +1,7 @@
 //! The units of work that a back end compiles, and the memory that each may touch.
 
 use crate::backend::Arguments;
+use crate::factor::Factoring;
 use crate::kernel::{Action, Kernel};
 use crate::{DType, ReduceOp, Result, ensure};
 
@@ -20,6 +21,8 @@ pub enum Task {
     Compact(Compact),
     /// Sums between bounds.
     RangeSum(RangeSum),
+    /// A factorisation.
+    Factor(Factoring),
 }
 
 /// A scan along the middle axis of `[outer, len, inner]`.
@@ -175,6 +178,9 @@ impl Task {
             }
             &Self::Argsort(Argsort { dtype, rows, len, keys_only, .. }) => {
                 footprint.add_whole(&[(dtype, rows * len), (if keys_only { dtype } else { DType::I64 }, rows * len)])
+            }
+            Self::Factor(task) => {
+                footprint.add_whole(&Vec::from_iter(task.lens().iter().map(|&len| (task.dtype, len))))
             }
             &Self::Compact(Compact { len, count }) => footprint.add_whole(&[(DType::Bool, len), (DType::I64, count)]),
             &Self::RangeSum(RangeSum { dtype, rows, len, ranges, shared }) => {

@@ -76,6 +76,18 @@ pub enum Operand<V = ValueId, L = Layout> {
     Value(V, Option<L>),
 }
 
+impl<V, L> Operand<V, L> {
+    /// The same operand, with its value named in another way.
+    #[inline]
+    pub fn rename<'a, W, M>(&'a self, value: impl FnOnce(&'a V) -> W, view: impl FnOnce(&'a L) -> M) -> Operand<W, M> {
+        match self {
+            &Self::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
+            &Self::Literal(bits, dtype) => Operand::Literal(bits, dtype),
+            Self::Value(name, layout) => Operand::Value(value(name), layout.as_ref().map(view)),
+        }
+    }
+}
+
 /// An operand, as it is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Arg {

@@ -1,5 +1,6 @@
 //! The tasks of ops that do not fuse, and the copies that come before a `Put`.
 
+use latens_ir::factor::Factoring;
 use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, VECTOR};
 use latens_ir::layout::numel;
 use latens_ir::task::{Argsort, Compact, Matmul, RangeSum, Scan, Task};
@@ -33,6 +34,10 @@ pub fn whole(structure: &Structure, value: ValueId, mut step: Step) -> Step {
         Primitive::RangeSum => {
             let (rows, ranges) = (numel(&result[..result.len() - 1]), result[result.len() - 1]);
             Task::RangeSum(RangeSum { dtype, rows, len, ranges, shared: second.numel() == ranges + 1 })
+        }
+        Primitive::Factor(factor) => {
+            let shapes = [&first.shape[..], &second.shape];
+            Task::Factor(Factoring::of(factor, dtype, &shapes[..step.inputs.len()]).expect("the shape rule passed"))
         }
         // Its region is empty, so it is its base.
         Primitive::Put => {

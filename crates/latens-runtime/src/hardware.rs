@@ -22,6 +22,11 @@ impl Hardware {
         latens_cuda::device_count().unwrap_or(0)
     }
 
+    /// Whether it multiplies `F64` matrices as fast as `F32` ones.
+    pub fn has_fast_doubles(self) -> bool {
+        matches!(self, Self::Cuda(ordinal) if latens_cuda::has_fast_doubles(ordinal))
+    }
+
     pub(crate) fn open(self) -> Result<Box<dyn Backend>> {
         Ok(match self {
             Self::Cpu => Box::new(latens_cpu::Cpu::default()),

@@ -157,6 +157,12 @@ impl Node {
         self.state.lock().storage.is_some()
     }
 
+    /// Whether its data has yet to come from another device.
+    pub fn is_transfer(&self) -> bool {
+        let state = self.state.lock();
+        state.history.iter().flat_map(|history| &history.upload).any(|upload| matches!(upload.from, Origin::Device(_)))
+    }
+
     pub fn mark_in_recipe(&self) {
         self.uses.fetch_or(IN_RECIPE, Relaxed);
     }

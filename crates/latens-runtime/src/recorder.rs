@@ -117,9 +117,10 @@ impl Recorder {
         if is_product && 8 * numel(&handle.shape) <= numel(first_shape) {
             self.note_product(op.primitive, op.compute, op.operands, &handle, work);
         }
-        // Only a product, whose result is written anyway, ends a window by work alone. A cut after a
-        // map would force out an intermediate that was going to be fused away.
-        self.end_entry(is_product && self.work >= 2 * self.soft_work);
+        // Only a product or a factorisation, which is written anyway, ends a window by work alone. A cut
+        // after a map would force out an intermediate that was going to be fused away.
+        let is_heavy = is_product || matches!(op.primitive, Primitive::Factor(_));
+        self.end_entry(is_heavy && self.work >= 2 * self.soft_work);
         handle
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Layout, Primitive, Site};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId};
+use smallvec::SmallVec;
 
 use crate::deferred::Deferred;
 use crate::failure::{Describe, Order};
@@ -68,13 +69,25 @@ impl Ops {
     ) -> ValueId {
         let mut resolved = [const { Operand::Scalar(0, DType::Bool) }; 3];
         for (resolved, operand) in resolved.iter_mut().zip(operands) {
-            *resolved = match *operand {
-                Operand::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
-                Operand::Literal(bits, dtype) => Operand::Literal(bits, dtype),
-                Operand::Value(node, view) => Operand::Value(self.value_of(node, site), view),
-            };
+            *resolved = operand.rename(|node| self.value_of(node, site), |view| *view);
         }
         self.push(kind, compute, shape, &resolved[..operands.len()], site)
+    }
+
+    /// Appends the op that makes `value` in `graph`, with its demand. `place` finds its operands here.
+    pub fn push_copy(
+        &mut self,
+        graph: &Graph,
+        value: ValueId,
+        site: Site,
+        place: impl Fn(ValueId) -> ValueId,
+    ) -> ValueId {
+        let (op, operands) = (graph.structure.op(value), SmallVec::<[_; 3]>::from_iter(graph.operands(value)));
+        let operands: SmallVec<[_; 3]> =
+            operands.iter().map(|operand| operand.rename(|&read| place(read), |view| view)).collect();
+        let copy = self.push(op.kind, op.compute, graph.structure.shape(value), &operands, site);
+        self.graph.structure.ops[copy.index()].demand = op.demand;
+        copy
     }
 
     /// The place of a node that this window makes.
@@ -145,6 +158,10 @@ pub struct Window {
 pub fn estimate_work(primitive: Primitive, shape: &[usize], operand: &[usize]) -> u64 {
     match primitive {
         Primitive::Matmul => (numel(shape) as u64).saturating_mul(operand[operand.len() - 1] as u64) / 2,
+        Primitive::Factor(factor) => {
+            let passes = if factor.iterates() { 16 } else { 1 };
+            (numel(operand) as u64).saturating_mul(passes * operand[1].min(operand[2]) as u64)
+        }
         Primitive::Argsort(_) | Primitive::Sort(_) => 32 * numel(operand) as u64,
         Primitive::Reduce { .. } | Primitive::Put | Primitive::Compact | Primitive::RangeSum => numel(operand) as u64,
         _ => numel(shape) as u64,

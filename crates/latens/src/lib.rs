@@ -21,6 +21,7 @@ mod args;
 mod device;
 mod display;
 pub mod io;
+pub mod linalg;
 mod ops;
 pub mod random;
 mod read;

@@ -11,6 +11,8 @@ mod writer;
 
 use latens_ir::task::Task;
 
+pub use writer::{PRELUDE, type_of};
+
 /// The number of counters behind [`Word::Tickets`].
 pub const MAX_TICKETS: usize = 8192;
 
@@ -49,12 +51,13 @@ pub struct Generated {
     pub workspace: usize,
 }
 
-/// The kernels that run `task`, in order. A library's task has none.
+/// The kernels that run `task`, in order. A product has none, and a factorisation launches its own.
 pub fn generate(task: &Task) -> Vec<Generated> {
     match task {
         Task::Fused(kernel) if kernel.reductions().next().is_some() => vec![reduce::generate(kernel)],
         Task::Fused(kernel) => vec![map::generate(kernel)],
         Task::Matmul(_) => Vec::new(),
+        Task::Factor(task) => crate::factor::kernels(task),
         Task::Scan(scan) => sequences::scan(*scan),
         Task::Argsort(sort) => sequences::argsort(*sort),
         Task::Compact(compact) => sequences::compact(*compact),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use latens_ir::factor::{Factor, Factoring};
 use latens_ir::random::Word;
 use latens_ir::task::{Argsort, Compact, RangeSum, Scan, Task};
 use latens_ir::{Axes, DType, Layout, MapOp, Primitive, ReduceOp};
@@ -125,6 +126,10 @@ fn every_kind_of_kernel_compiles() {
     }
     for (dtype, bits, keys_only) in [(DType::U32, 8, true), (DType::U32, 32, false), (DType::I64, 64, false)] {
         tasks.extend([100, 5000].map(|len| Task::Argsort(Argsort { dtype, bits, keys_only, rows: 2, len })));
+    }
+    for (dtype, rows) in [DType::F32, DType::F64].into_iter().flat_map(|dtype| [3, 30, 300].map(|rows| (dtype, rows))) {
+        let factoring = |factor| Task::Factor(Factoring { factor, dtype, batch: 2, rows, columns: rows });
+        tasks.extend([Factor::Qr, Factor::Polar { coarse: false }].map(factoring));
     }
     sources.extend(tasks.iter().flat_map(super::generate).map(|kernel| kernel.source));
     for mark in

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use latens_ir::backend::{Arguments, Memory, Program, Status};
+use latens_ir::backend::{Arguments, Detached, Memory, Program, Status};
 use latens_ir::layout::numel;
 use latens_ir::{ErrorKind, Result, err};
 use latens_plan::{ScalarSource, Step};
@@ -80,7 +80,16 @@ impl Worker {
             }
         }
         if let Some(&program) = task.first() {
-            launch(frame, step, program, &outputs, workspace.as_deref())?;
+            match launch(frame, step, program, &outputs, workspace.as_deref())? {
+                Some(job) if frame.may_detach => {
+                    let memory = frame.pinned.iter().flatten().chain(&outputs).cloned().chain(workspace).collect();
+                    let value = step.outputs[0].value;
+                    let site = frame.ops.sites[value.index()];
+                    self.stalls.start(job, memory, frame.node(value).clone(), site)?;
+                }
+                Some(job) => job()?,
+                None => {}
+            }
             self.shared.counters.kernels_launched.add(1);
         }
         frame.pinned.clear();
@@ -198,13 +207,14 @@ fn is_last_reader(node: &Arc<Node>) -> bool {
     !uses.has_handles() && uses.holds() == 1 && is_spare()
 }
 
+/// Starts the step's task, unless it is one to detach.
 fn launch(
     frame: &Frame,
     step: &Step,
     program: &dyn Program,
     outputs: &[Arc<Storage>],
     workspace: Option<&Storage>,
-) -> Result<()> {
+) -> Result<Option<Detached>> {
     let graph = &frame.ops.graph;
     let scalar = |source: &ScalarSource| match *source {
         ScalarSource::Operand(scalar) => graph.scalar(scalar),
@@ -218,11 +228,7 @@ fn launch(
     let scalars: SmallVec<[u64; 16]> = step.scalars.iter().map(scalar).collect();
     let statuses: SmallVec<[&dyn Status; 2]> = step.checks.iter().filter_map(status).collect();
     let workspace = workspace.map(|storage| &*storage.memory);
-    program.launch(&Arguments {
-        buffers: &buffers,
-        offsets: &offsets,
-        scalars: &scalars,
-        statuses: &statuses,
-        workspace,
-    })
+    let arguments =
+        Arguments { buffers: &buffers, offsets: &offsets, scalars: &scalars, statuses: &statuses, workspace };
+    program.detach(&arguments)?.map_or_else(|| program.launch(&arguments).map(|()| None), |job| Ok(Some(job)))
 }

@@ -43,12 +43,14 @@ pub struct Frame {
     pub spliced: Vec<ValueId>,
     /// Whether recipes are still to be attached. Until then no node is let go.
     pub owes_recipes: bool,
+    /// Whether a task may be left running, since no op here reads its result.
+    pub may_detach: bool,
 }
 
 impl Frame {
     pub fn new(ops: Ops, purpose: Purpose) -> Frame {
-        let (compiled, next, fusion, pinned, checks, spliced, owes_recipes) = Default::default();
-        Frame { ops, purpose, compiled, next, fusion, pinned, checks, spliced, owes_recipes }
+        let (compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach) = Default::default();
+        Frame { ops, purpose, compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach }
     }
 
     pub fn remaining_steps(&self) -> &[Step] {
@@ -103,8 +105,8 @@ impl Frame {
 
 impl Worker {
     /// Runs a window's ops. The frame must then be [retired](Self::retire).
-    pub(super) fn run_ops(&mut self, ops: Ops, guards: Vec<Guarded>) -> Frame {
-        let mut frame = Frame::new(ops, Purpose::Recorded);
+    pub(super) fn run_ops(&mut self, ops: Ops, guards: Vec<Guarded>, may_detach: bool) -> Frame {
+        let mut frame = Frame { may_detach, ..Frame::new(ops, Purpose::Recorded) };
         self.spread_taints(&mut frame, guards);
         self.splice_recipes(&mut frame);
         while let Err(error) = self.run_frame(&mut frame) {

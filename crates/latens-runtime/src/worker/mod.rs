@@ -9,6 +9,8 @@ mod orphans;
 mod parked;
 mod plans;
 mod recipes;
+mod split;
+mod stalls;
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,9 +22,10 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
 use latens_ir::backend::{Backend, poll_until};
 use latens_ir::{Result, err};
 
+use self::split::Part;
 use crate::device::{Device, Shared};
 use crate::failure::{Check, Order, Taint};
-use crate::node::Hold;
+use crate::node::{Hold, Node};
 use crate::readback::{Delivery, Read, Reply};
 use crate::window::{MemoryPolicy, Window};
 
@@ -51,6 +54,9 @@ struct Worker {
     evictable: evict::Evictable,
     checks: checks::Watched,
     parked: VecDeque<parked::Parked>,
+    stalls: stalls::Stalls,
+    /// The windows so far.
+    windows: u64,
     /// The front that deferred ops expand into, and the windows that it closes.
     private: (Device, Receiver<Job>),
 }
@@ -101,41 +107,89 @@ impl Worker {
     fn new(shared: Arc<Shared>, backend: Box<dyn Backend>, jobs: Receiver<Job>) -> Worker {
         let (sender, private_jobs) = unbounded();
         let private = (Device::with_front(&shared, sender, None), private_jobs);
-        let (backlog, policy, plans, frames, evictable, checks, parked) = Default::default();
+        let (backlog, policy, plans, frames, evictable, checks, parked, stalls, windows) = Default::default();
         let capacity = backend.capacity();
-        Worker { shared, backend, capacity, jobs, backlog, policy, plans, frames, evictable, checks, parked, private }
+        Worker {
+            shared,
+            backend,
+            capacity,
+            jobs,
+            backlog,
+            policy,
+            plans,
+            frames,
+            evictable,
+            checks,
+            parked,
+            stalls,
+            windows,
+            private,
+        }
     }
 
     fn run(&mut self) {
         loop {
-            let job = match self.backlog.pop_front() {
-                Some(job) => Some(job),
-                None if self.parked.is_empty() => match receive(&self.jobs, self.shared.hardware.patience()) {
-                    Some(job) => Some(job),
-                    None => return self.checks.finish(),
-                },
-                None => {
-                    _ = poll_until(|| Ok(!self.jobs.is_empty() || self.has_ready_op()));
-                    self.jobs.try_recv().ok()
+            match self.next_job() {
+                Ok(Job::Window(window)) => self.run_window(*window),
+                Ok(Job::Pause(release)) => {
+                    self.finish_stalled();
+                    _ = release.recv();
                 }
-            };
-            match job {
-                Some(Job::Window(window)) => self.run_window(*window),
-                Some(Job::Pause(release)) => _ = release.recv(),
-                None => {}
+                Err(TryRecvError::Disconnected) if self.parked.is_empty() => {
+                    self.finish_stalled();
+                    return self.checks.finish();
+                }
+                Err(_) => {}
             }
+            self.resume_stalled();
             self.run_ready_ops();
         }
     }
 
+    /// Waits for a job, for a detached task to end, or for a deferred op to be ready.
+    fn next_job(&mut self) -> Result<Job, TryRecvError> {
+        let patience = self.shared.hardware.patience();
+        if self.stalls.is_full() {
+            self.stalls.wait(None, patience);
+            return Err(TryRecvError::Empty);
+        }
+        if let Some(job) = self.backlog.pop_front() {
+            return Ok(job);
+        }
+        if !self.parked.iter().all(parked::Parked::is_sync) {
+            _ = poll_until(|| Ok(!self.jobs.is_empty() || self.stalls.can_resume() || self.has_ready_op()));
+        } else if self.stalls.is_busy() {
+            self.stalls.wait(Some(&self.jobs), patience);
+        } else if self.parked.is_empty() {
+            return receive(&self.jobs, patience).ok_or(TryRecvError::Disconnected);
+        }
+        self.jobs.try_recv()
+    }
+
     fn run_window(&mut self, window: Window) {
         let Window { policy, ops, guards, uploads, read, deferred, charge } = window;
+        // Under a limit nothing runs ahead. And another device may be waiting for a stalled read.
+        if self.stalls.is_busy() && (policy.limit.is_some() || uploads.iter().any(|node| node.is_transfer())) {
+            self.finish_stalled();
+        }
         self.policy = policy;
         self.shrink_to_limit();
         // From here the frame's holds are the only ones, so a step can take an upload's memory over.
         let uploads: Vec<_> =
             uploads.into_iter().inspect(|node| self.receive_upload(node)).map(|node| Arc::downgrade(&node)).collect();
-        let finished = (ops.len() > 0).then(|| self.run_ops(ops, guards));
+        let charge = Rc::new(charge);
+        self.windows += 1;
+        self.run_or_stall(Part { window: self.windows, policy, ops, guards, read, _charge: charge.clone() }, uploads);
+        self.parked.extend(deferred.into_iter().map(|op| parked::Parked {
+            op,
+            policy,
+            last_window: None,
+            _charge: charge.clone(),
+        }));
+    }
+
+    /// Does what follows a window's ops: its recipes, the uploads that no op needed, and its read.
+    fn conclude(&mut self, finished: Option<frame::Frame>, uploads: &[Weak<Node>], read: Option<Read>) {
         let is_quick = uploads.is_empty() && read.as_ref().is_some_and(|read| read.node.is_resident());
         match (finished, read) {
             // The reader hears first, and the bookkeeping overlaps its wait for the device.
@@ -156,8 +210,6 @@ impl Worker {
         }
         self.free_orphans();
         self.checks.poll();
-        let charge = Rc::new(charge);
-        self.parked.extend(deferred.into_iter().map(|op| parked::Parked { op, policy, _charge: charge.clone() }));
     }
 
     fn start_read(&mut self, read: &Read) -> Reply {

@@ -17,6 +17,8 @@ use crate::window::MemoryPolicy;
 pub struct Parked {
     pub op: Deferred,
     pub policy: MemoryPolicy,
+    /// For a sync, the number of the last window that it waits for, once that is known.
+    pub last_window: Option<u64>,
     /// Its window counts as queued until its last deferred op has run.
     pub _charge: Rc<Option<Charge>>,
 }
@@ -27,7 +29,7 @@ impl Parked {
         self.op.inputs.iter().all(has_shape) && self.op.arrays.iter_mut().all(Readback::is_ready)
     }
 
-    fn is_sync(&self) -> bool {
+    pub fn is_sync(&self) -> bool {
         matches!(self.op.action, Action::Sync(_))
     }
 }
@@ -62,9 +64,12 @@ impl Worker {
             return;
         };
         self.free_orphans();
-        for parked in std::mem::take(&mut self.parked) {
+        for mut parked in std::mem::take(&mut self.parked) {
+            let is_due = earliest.is_none_or(|order| order > parked.op.order);
             match &parked.op.action {
-                Action::Sync(reply) if earliest.is_none_or(|order| order > parked.op.order) => {
+                Action::Sync(reply)
+                    if is_due && self.stalls.has_passed(*parked.last_window.get_or_insert(self.windows)) =>
+                {
                     _ = reply.send((self.backend.fence(), self.checks.suspects()));
                 }
                 _ => self.parked.push_back(parked),
@@ -83,7 +88,7 @@ impl Worker {
         }
     }
 
-    fn run_deferred(&mut self, Parked { op, policy, _charge }: Parked) {
+    fn run_deferred(&mut self, Parked { op, policy, _charge, .. }: Parked) {
         let Deferred { site, order, inputs, arrays, action } = op;
         let device = self.private.0.clone();
         device.recorder().set_policy(policy);
@@ -112,6 +117,7 @@ impl Worker {
             }
             // An input may have an earlier failure, which shows once its window has run.
             worker.close_private_window();
+            worker.finish_stalled();
             let nodes = values.iter().filter_map(Value::seen).map(|placed| &placed.node);
             Some(nodes.fold(failure.clone(), |taint, node| taint.join(&node.state.lock().taint)))
         };

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use latens_ir::Layout;
 use latens_plan::{Demand, OpKind, Operand, Plan, ValueId};
 use smallvec::SmallVec;
 
@@ -64,16 +63,13 @@ impl Worker {
             let node = Arc::clone(frame.node(value));
             let operands: SmallVec<[_; 3]> = frame.ops.graph.operands(maker).collect();
             let mut depth = 0;
-            let link = |operand| match operand {
-                Operand::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
-                Operand::Literal(bits, dtype) => Operand::Literal(bits, dtype),
-                Operand::Value(read, view) => {
-                    let input = Arc::clone(frame.node(read));
-                    depth = depth.max(add_dependent(&input, &node));
-                    Operand::Value(input, Option::<Layout>::map(view, Box::new))
-                }
+            let mut link = |&read: &ValueId| {
+                let input = Arc::clone(frame.node(read));
+                depth = depth.max(add_dependent(&input, &node));
+                input
             };
-            let operands: SmallVec<[_; 2]> = operands.into_iter().map(link).collect();
+            let operands: SmallVec<[_; 2]> =
+                operands.iter().map(|operand| operand.rename(&mut link, |view| Box::new(view.clone()))).collect();
             let first_shape = match operands.first() {
                 Some(Operand::Value(input, view)) => view.as_ref().map_or(&input.shape[..], |view| &view.shape),
                 _ => &[],
@@ -137,18 +133,7 @@ impl Worker {
             let place = match &node {
                 Some(node) if op.kind == OpKind::Input => builder.value_of(node, site),
                 _ => {
-                    let operands: SmallVec<[_; 3]> = old.graph.operands(value).collect();
-                    let operands: SmallVec<[_; 3]> = operands
-                        .iter()
-                        .map(|operand| match operand {
-                            Operand::Scalar(bits, dtype) => Operand::Scalar(*bits, *dtype),
-                            Operand::Literal(bits, dtype) => Operand::Literal(*bits, *dtype),
-                            Operand::Value(read, view) => Operand::Value(places[read.index()], view.as_ref()),
-                        })
-                        .collect();
-                    let place =
-                        builder.ops.push(op.kind, op.compute, old.graph.structure.shape(value), &operands, site);
-                    builder.ops.graph.structure.ops[place.index()].demand = op.demand;
+                    let place = builder.ops.push_copy(&old.graph, value, site, |read| places[read.index()]);
                     builder.ops.nodes[place.index()] = node.map(|node| builder.hold(&node));
                     place
                 }
@@ -248,11 +233,7 @@ impl Builder {
         let operands: SmallVec<[_; 3]> = recipe
             .operands
             .iter()
-            .map(|operand| match operand {
-                Operand::Scalar(bits, dtype) => Operand::Scalar(*bits, *dtype),
-                Operand::Literal(bits, dtype) => Operand::Literal(*bits, *dtype),
-                Operand::Value(input, view) => Operand::Value(self.value_of(input, recipe.site), view.as_deref()),
-            })
+            .map(|operand| operand.rename(|input| self.value_of(input, recipe.site), |view| &**view))
             .collect();
         let place =
             self.ops.push(OpKind::Primitive(recipe.primitive), recipe.compute, &node.shape, &operands, recipe.site);

@@ -21,6 +21,7 @@ use latens_runtime::Guard;
 
 pub use self::distribution::Distribution;
 use self::draw::Draw;
+pub(crate) use self::exact::{format_of, from_bits, to_bits};
 pub use self::multinomial::Replacement;
 use crate::tensor::{Apply, call, op, op_many};
 use crate::{DType, Device, Result, Tensor};

@@ -1,0 +1,167 @@
+//! Factorisations. Those that make the host wait for the GPU are detached, to a stream of their own.
+
+mod dense;
+mod polar;
+
+use std::sync::Arc;
+
+use latens_ir::backend::{ALIGNMENT, Arguments, Detached, Program};
+use latens_ir::factor::{Factor, Factoring};
+use latens_ir::task::Footprint;
+use latens_ir::{Result, ensure};
+
+use crate::codegen::{Generated, PRELUDE, Word, type_of};
+use crate::driver::{Event, Stream};
+use crate::memory::{address, operand};
+use crate::modules::Function;
+use crate::solver::Libraries;
+
+const CHORES: &str = include_str!("../kernels/factor_chores.cu");
+const POLAR: &str = include_str!("../kernels/polar_steps.cu");
+const POLAR_SMALL: &str = include_str!("../kernels/polar_small.cu");
+
+const THREADS: usize = 256;
+/// The most elements in a matrix whose whole polar iteration is one kernel.
+const MAX_SMALL: usize = 1024;
+
+/// Whether the task is just a launch of its [`kernels`].
+pub fn is_generated(task: &Factoring) -> bool {
+    matches!(task.factor, Factor::Polar { .. })
+        && task.rows * task.columns <= MAX_SMALL
+        && task.batch <= i32::MAX as usize
+}
+
+/// The task's one kernel: all of it, or the helper that it launches between library calls.
+pub fn kernels(task: &Factoring) -> Vec<Generated> {
+    let source = |text: &str| format!("{}typedef {} T;\n{text}", PRELUDE.concat(), type_of(task.dtype));
+    if !is_generated(task) {
+        let source = source(if let Factor::Polar { .. } = task.factor { POLAR } else { CHORES });
+        return vec![Generated { source, words: Vec::new(), blocks: 0, threads: THREADS, workspace: 0 }];
+    }
+    let (threads, each) = if task.rows * task.columns <= 64 { (32, 2) } else { (THREADS, MAX_SMALL / THREADS) };
+    let buffers = [0, 1].map(|buffer| Word::Address { buffer, access: buffer, size: task.dtype.size() });
+    let sizes = [task.rows, task.columns, task.sections()[1].start].map(|size| Word::Constant(size as u64));
+    let source = source(&format!("#define THREADS {threads}\n#define EACH {each}\n{POLAR_SMALL}"));
+    vec![Generated { source, words: [&buffers[..], &sizes].concat(), blocks: task.batch, threads, workspace: 0 }]
+}
+
+/// Hands out the parts of a workspace. From address 0, it measures one.
+#[derive(Default)]
+struct Arena(u64);
+
+impl Arena {
+    fn take(&mut self, bytes: usize) -> u64 {
+        let start = self.0;
+        self.0 += bytes.next_multiple_of(ALIGNMENT) as u64;
+        start
+    }
+}
+
+/// One run of a task. Its addresses are valid for the task's footprint and workspace.
+struct Run {
+    task: Factoring,
+    helper: Arc<Function>,
+    libraries: Arc<Libraries>,
+    /// The first and the last operand.
+    operands: [u64; 2],
+    result: u64,
+    workspace: u64,
+}
+
+impl Run {
+    fn stream(&self) -> &Arc<Stream> {
+        &self.libraries.blas.stream
+    }
+
+    fn section(&self, index: usize) -> u64 {
+        self.result + (self.task.sections()[index].start * self.task.dtype.size()) as u64
+    }
+
+    /// Launches `chore` of the helper, on at least `threads` threads.
+    ///
+    /// # Safety
+    /// `words` must be what that chore takes, and lead to valid addresses.
+    unsafe fn help(&self, chore: u64, threads: usize, words: &[u64]) -> Result<()> {
+        let mut argument = [0; 16];
+        (argument[0], argument[1]) = (chore, threads as u64);
+        argument[2..2 + words.len()].copy_from_slice(words);
+        let blocks = threads.div_ceil(THREADS);
+        ensure!(blocks <= i32::MAX as usize, Device, "{blocks} blocks are more than one launch can have");
+        // SAFETY: the caller's promise.
+        unsafe { self.helper.launch(self.stream(), blocks as u32, THREADS as u32, &argument) }
+    }
+
+    fn execute(&self, library_elements: usize) -> Result<()> {
+        match self.task.factor {
+            Factor::Polar { .. } => self.libraries.lock(false).and_then(|_stream| polar::run(self)),
+            _ => dense::run(self, library_elements),
+        }
+    }
+}
+
+pub struct Factoriser {
+    task: Factoring,
+    helper: Arc<Function>,
+    main: Arc<Libraries>,
+    side: Option<Arc<Libraries>>,
+    footprint: Footprint,
+    /// The size of cuSOLVER's own part of the workspace.
+    library_elements: usize,
+    workspace: usize,
+}
+
+impl Factoriser {
+    pub fn new(
+        task: Factoring,
+        helper: Arc<Function>,
+        main: Arc<Libraries>,
+        side: Option<Arc<Libraries>>,
+        footprint: Footprint,
+    ) -> Result<Factoriser> {
+        ensure!(task.batch <= i32::MAX as usize, Shape, "{} matrices are past the limit of 2^31 - 1", task.batch);
+        let (mut arena, mut library_elements) = (Arena::default(), 0);
+        if let Factor::Polar { .. } = task.factor {
+            polar::Scratch::new(&task, &mut arena);
+        } else {
+            library_elements = dense::library_elements(&task, &main)?;
+            dense::Scratch::new(&task, library_elements, &mut arena);
+        }
+        Ok(Factoriser { task, helper, main, side, footprint, library_elements, workspace: arena.0 as usize })
+    }
+
+    fn prepare(&self, libraries: &Arc<Libraries>, arguments: &Arguments) -> Result<Run> {
+        self.footprint.check(arguments)?;
+        let room = arguments.workspace.map_or(0, |memory| memory.bytes());
+        ensure!(room >= self.workspace, Internal, "a factorisation was given too little workspace");
+        let (last, at) = (arguments.buffers.len() - 1, |index| operand(arguments, index, self.task.dtype));
+        Ok(Run {
+            task: self.task,
+            helper: self.helper.clone(),
+            libraries: libraries.clone(),
+            operands: [at(0), at(last - 1)],
+            result: at(last),
+            workspace: arguments.workspace.map_or(0, address),
+        })
+    }
+}
+
+impl Program for Factoriser {
+    fn workspace(&self) -> usize {
+        self.workspace
+    }
+
+    fn launch(&self, arguments: &Arguments) -> Result<()> {
+        self.prepare(&self.main, arguments)?.execute(self.library_elements)
+    }
+
+    fn detach(&self, arguments: &Arguments) -> Result<Option<Detached>> {
+        let Some(side) = &self.side else { return Ok(None) };
+        let (run, library_elements) = (self.prepare(side, arguments)?, self.library_elements);
+        let ready = Event::after(&self.main.blas.stream)?;
+        Ok(Some(Box::new(move || {
+            let outcome = run.stream().wait_for(&ready).and_then(|()| run.execute(library_elements));
+            // Even after a failure, the memory must not be handed out while a kernel still uses it.
+            outcome.and(Event::after(run.stream()).and_then(|end| end.wait()))
+        })))
+    }
+}

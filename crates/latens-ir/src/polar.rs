@@ -1,0 +1,179 @@
+//! The polar iteration that both back ends run: Newton-Schulz, scaled as in Chen and Chow (2014).
+//!
+//! A step X ← X (a I − b XᵀX) takes each singular value x to a x − b x³ and leaves the polar factor as
+//! it is. Nothing is known of the spectrum at first, so each Gram matrix is surveyed: norms and
+//! Gershgorin's discs give bounds, which decide convergence, and a power iteration gives a guess at the
+//! least singular value, which decides the scaling. A step's coefficients come from the survey before,
+//! so a GPU has work while the host reads.
+
+use crate::factor::{Factor, Factoring};
+use crate::{DType, Result};
+
+/// The scaling assumes no less than this ratio of singular values. A bolder one takes the largest so
+/// near to zero that its direction is lost to rounding (Nakatsukasa and Higham 2012).
+const BOLDEST: f64 = 0.2;
+/// The probe overestimates, so a guess that it has refuted is put this far below it.
+const CAUTION: f64 = 0.3;
+/// A singular value of exactly zero would stay so. Rounding errors are added once in this many steps.
+const JITTER_PERIOD: usize = 16;
+/// More than an unscaled iteration needs to raise such an error to 1.
+const MAX_STEPS: usize = 200;
+
+/// A stack of row-major matrices on a [`Workbench`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot {
+    /// The operand, which is only read.
+    Input,
+    /// The result.
+    Output,
+    /// Another of their shape.
+    Spare,
+    /// One of [`squares`] stacks of n by n.
+    Square(usize),
+}
+
+/// What is seen of the eigenvalues of a stack of Gram matrices G.
+#[derive(Clone, Copy, Debug)]
+pub struct Survey {
+    /// A lower bound, at least 0.
+    pub low: f64,
+    /// An upper bound, or infinity if an element is not finite.
+    pub high: f64,
+    /// The least Rayleigh quotient of a matrix's probe vector.
+    pub probe: f64,
+}
+
+/// The matrix work of the iteration. Calls take effect in order, and only `survey` waits.
+pub trait Workbench {
+    /// `to` = XᵀX.
+    fn gram(&mut self, to: Slot, x: Slot) -> Result<()>;
+
+    /// `to` = a I − b G. It also surveys G, and then takes each probe y to `top` y − G y. The probes
+    /// start as fixed noise.
+    fn weigh(&mut self, to: Slot, gram: Slot, step: Step, top: f64) -> Result<()>;
+
+    /// The survey of the last `weigh`.
+    fn survey(&mut self) -> Result<Survey>;
+
+    /// `to` = `left` `right`, or with a step, a `left` − b `left` `right`.
+    fn multiply(&mut self, to: Slot, left: Slot, right: Slot, step: Option<Step>) -> Result<()>;
+
+    /// Adds fixed noise of up to `amplitude` to each element.
+    fn jitter(&mut self, x: Slot, amplitude: f64, seed: usize) -> Result<()>;
+
+    /// `to` = `from`.
+    fn copy(&mut self, to: Slot, from: Slot) -> Result<()>;
+}
+
+/// The polynomial a x − b x³.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Step {
+    pub a: f64,
+    pub b: f64,
+}
+
+/// What is known and guessed of the singular values.
+struct Spectrum {
+    low: f64,
+    guess: f64,
+    high: f64,
+    /// How far below 1 they may be.
+    defect: f64,
+}
+
+impl Spectrum {
+    /// The factor that they are scaled by, times `high`, for the best step on [`guess`, `high`].
+    fn stretch(&self) -> f64 {
+        let ratio = (self.guess / self.high).clamp(BOLDEST, 1.0);
+        (3.0 / (1.0 + ratio + ratio * ratio)).sqrt()
+    }
+
+    fn narrow(&mut self, survey: Survey) {
+        self.high = self.high.min(survey.high.sqrt());
+        // A bound near zero is a difference of large numbers, and may be all rounding error.
+        let low = if survey.low > 0.01 * survey.high { survey.low.sqrt() } else { 0.0 };
+        self.low = self.low.max(low).min(self.high);
+        if survey.probe < self.guess * self.guess {
+            // Below its own rounding errors, the probe says only that the value is small.
+            self.guess = CAUTION * survey.probe.max(1e-4).sqrt();
+        }
+        self.guess = self.guess.clamp(self.low, self.high);
+    }
+
+    fn advance(&mut self, scale: f64) {
+        let defect = |x: f64| (1.0 - scale * x).powi(2) * (1.0 + scale * x / 2.0);
+        let image = |x: f64| scale * x * (1.5 - (scale * x).powi(2) / 2.0);
+        let end = image(self.high);
+        self.defect = defect(self.low).max(defect(self.high));
+        (self.low, self.guess) = (image(self.low).min(end), image(self.guess).min(end));
+        self.high = if scale * self.high > 1.0 { 1.0 } else { end };
+    }
+}
+
+/// For a tall matrix, several steps are taken on the Gram matrix alone, and applied to X together.
+fn is_tall(task: &Factoring) -> bool {
+    task.rows >= 3 * task.columns
+}
+
+/// How many square stacks the iteration uses.
+pub fn squares(task: &Factoring) -> usize {
+    if is_tall(task) { 5 } else { 2 }
+}
+
+/// Leaves the polar factor of the input in the output. Returns false if it did not converge.
+pub fn iterate(task: &Factoring, bench: &mut impl Workbench) -> Result<bool> {
+    // The backward error of a pass grows as the square of what it multiplies a singular value by.
+    let (tolerance, most_growth) = match (task.dtype, task.factor) {
+        (DType::F32, _) => (2.0 * f64::from(f32::EPSILON), 8.0),
+        (_, Factor::Polar { coarse: true }) => (f64::from(f32::EPSILON) / 4.0, 1000.0),
+        _ => (2.0 * f64::EPSILON, 8.0),
+    };
+    let [mut gram, mut product, mut next_gram, mut next_product, scratch] = [0, 1, 2, 3, 4].map(Slot::Square);
+    let mut spectrum = Spectrum { low: 0.0, guess: f64::INFINITY, high: f64::INFINITY, defect: 1.0 };
+    bench.gram(gram, Slot::Input)?;
+    bench.weigh(product, gram, Step { a: 0.0, b: 0.0 }, 1.0)?;
+    spectrum.narrow(bench.survey()?);
+    let (mut x, mut growth, mut jitter_at) = (Slot::Input, None, JITTER_PERIOD);
+    for count in 0..MAX_STEPS {
+        let (stretch, next) = (spectrum.stretch(), if x == Slot::Output { Slot::Spare } else { Slot::Output });
+        let scale = stretch / spectrum.high;
+        let (step, is_fresh) = (Step { a: 1.5 * scale, b: scale.powi(3) / 2.0 }, growth.is_none());
+        bench.weigh(if is_fresh { product } else { scratch }, gram, step, spectrum.high.powi(2))?;
+        if !is_tall(task) {
+            bench.multiply(next, x, product, None)?;
+        } else if !is_fresh {
+            // With the diagonal kept out of the sums, their rounding errors do not line up.
+            bench.multiply(next_product, product, gram, Some(step))?;
+            std::mem::swap(&mut product, &mut next_product);
+        }
+        let survey = bench.survey()?;
+        if !(survey.high.is_finite() && survey.high > 0.0) {
+            return Ok(false);
+        }
+        spectrum.narrow(survey);
+        spectrum.advance(scale);
+        let has_converged = spectrum.defect <= tolerance && survey.low > survey.high / 2.0;
+        if is_tall(task) {
+            let grown = growth.take().unwrap_or(1.0) * 1.5 * stretch;
+            if !has_converged && grown * 1.5 * spectrum.stretch() <= most_growth {
+                bench.multiply(scratch, gram, gram, Some(step))?;
+                bench.multiply(next_gram, scratch, gram, Some(step))?;
+                std::mem::swap(&mut gram, &mut next_gram);
+                growth = Some(grown);
+                continue;
+            }
+            bench.multiply(next, x, product, None)?;
+        }
+        x = next;
+        if has_converged && is_fresh {
+            return if x == Slot::Output { Ok(true) } else { bench.copy(Slot::Output, x).map(|()| true) };
+        }
+        if count >= jitter_at && spectrum.low < BOLDEST {
+            bench.jitter(x, tolerance / (task.rows as f64).sqrt(), count)?;
+            jitter_at = count + JITTER_PERIOD;
+        }
+        bench.gram(gram, x)?;
+    }
+    Ok(false)
+}

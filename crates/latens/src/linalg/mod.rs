@@ -1,0 +1,17 @@
+//! Linear algebra: the types that [`Tensor`](crate::Tensor)'s factorisations take and give.
+//!
+//! Every method takes a matrix or a stack of them, over leading axes. `F16` and `BF16` are computed
+//! as `F32`; integers and bools are computed as `F64` and give `F32`. A matrix with a NaN or an
+//! infinity, or one that has no such factorisation, is a deferred
+//! [`Linalg`](crate::ErrorKind::Linalg) failure that names it.
+
+mod decompose;
+mod orthogonalize;
+mod polar;
+mod qdwh;
+mod solve;
+mod stack;
+
+pub use decompose::{Eigh, Qr, Svd};
+pub use polar::{Polar, PolarMethod, PolarOptions};
+pub use solve::{Lstsq, Slogdet, Triangle};

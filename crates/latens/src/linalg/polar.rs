@@ -1,0 +1,169 @@
+//! The polar decomposition: what comes before and after each method's orthonormal factor.
+
+use latens_ir::factor::Factor;
+use latens_ir::layout::numel;
+
+use super::qdwh::qdwh;
+use super::stack::{EACH, Factors, Stack, did_not_converge, factorise, matrix_shape, or_identity, peak, power_of_two};
+use crate::ops::wide_float;
+use crate::random::{Distribution::Uniform, Rng};
+use crate::tensor::{call, op, op_many};
+use crate::{DType, Keep, Result, Tensor};
+
+/// A matrix with more rows than this is [mixed](Mixer).
+const MAX_UNMIXED: usize = 32;
+/// Sums of more terms than this lose too much in `F32`.
+const MAX_SINGLE_ROWS: usize = 8192;
+/// The multiplications in a product from which fast `F64` units are worth the wider data.
+const MIN_WIDENED_WORK: usize = 1 << 33;
+
+/// A = U H, for A of m by n.
+#[derive(Clone, Debug)]
+pub struct Polar {
+    /// m by n, with orthonormal columns, or rows if A is wide.
+    pub u: Tensor,
+    /// n by n, positive semi-definite and exactly symmetric.
+    pub h: Tensor,
+    a: Tensor,
+}
+
+/// How U is computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PolarMethod {
+    /// The fastest at full accuracy: a scaled Newton-Schulz iteration, which stops once it has converged.
+    #[default]
+    Auto,
+    /// The QR-based dynamically weighted Halley iteration.
+    Qdwh,
+    /// From the singular value decomposition.
+    Svd,
+}
+
+/// The choices of [`Tensor::polar_with`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PolarOptions {
+    /// See [`PolarMethod`].
+    pub method: PolarMethod,
+}
+
+impl PolarOptions {
+    /// The same options, with this method.
+    #[must_use]
+    pub fn method(self, method: PolarMethod) -> PolarOptions {
+        PolarOptions { method }
+    }
+}
+
+impl Tensor {
+    /// The polar decomposition, for a matrix of any shape, rank and scale. U is the matrix with
+    /// orthonormal columns that is nearest to it. See [`linalg`](crate::linalg) for stacks and failures.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// let device = Device::auto()?;
+    /// let polar = Tensor::new([[0.0, -3.0], [2.0, 0.0]], &device)?.polar()?;
+    /// assert!(polar.u.allclose(Tensor::new([[0.0, -1.0], [1.0, 0.0]], &device)?, 0.0, 1e-15)?);
+    /// assert!(polar.residual()?.item::<f64>()? < 1e-15);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn polar(&self) -> Result<Polar> {
+        call("polar", || self.polar_with(PolarOptions::default()))
+    }
+
+    /// As [`polar`](Self::polar), with a choice of method.
+    #[track_caller]
+    pub fn polar_with(&self, options: PolarOptions) -> Result<Polar> {
+        let dtypes = Ok([self.dtype().or_float(); 2]);
+        let [u, h] = op_many("polar_with", &[self], dtypes, move |inputs| factors(&inputs[0], options.method))?;
+        Ok(Polar { u, h, a: self.clone() })
+    }
+}
+
+impl Polar {
+    /// ‖A − U H‖ / ‖A‖ in the Frobenius norm, as a scalar: the largest in a stack, and 0 for a zero A.
+    /// Nothing is computed for it until this is called.
+    #[track_caller]
+    pub fn residual(&self) -> Result<Tensor> {
+        call("residual", || {
+            let each = self.residuals()?;
+            op(
+                "residual",
+                [&each],
+                Ok(each.dtype()),
+                |[each]| if each.size()? == 0 { each.sum(..) } else { each.max(..) },
+            )
+        })
+    }
+
+    /// The [`residual`](Self::residual) of each matrix in a stack.
+    #[track_caller]
+    pub fn residuals(&self) -> Result<Tensor> {
+        let dtype = self.u.dtype().widened();
+        op("residuals", [&self.a, &self.u, &self.h], Ok(dtype), move |inputs| {
+            let [a, u, h] = inputs.map(|x| {
+                let (batch, rows, columns) = matrix_shape(x)?;
+                x.reshaped(&[numel(batch), rows, columns])?.cast(dtype)
+            });
+            let (a, batch) = (a?, matrix_shape(inputs[0])?.0);
+            let scale = power_of_two(&peak(&a)?)?;
+            let (a, h) = (a / &scale, h? / scale);
+            let (error, size) = ((&a - u?.matmul(&h)?).norm(EACH)?, a.norm(EACH)?);
+            (error / size.eq(0)?.select(1, &size)?).reshaped(batch)
+        })
+    }
+}
+
+fn factors(a: &Tensor, method: PolarMethod) -> Result<[Tensor; 2]> {
+    let ((_, rows, columns), dtype) = (matrix_shape(a)?, a.dtype().or_float());
+    let is_heavy = (rows * columns).saturating_mul(rows.min(columns)) >= MIN_WIDENED_WORK;
+    let is_widened = rows.max(columns) > MAX_SINGLE_ROWS || (is_heavy && a.device().0.hardware().has_fast_doubles());
+    let stack = Stack::computed_as(a, if is_widened { DType::F64 } else { wide_float(a.dtype()) }, dtype)?;
+    let (scale, turn) =
+        (stack.scale()?, |x: &Tensor| if rows < columns { x.matrix_transpose() } else { Ok(x.clone()) });
+    let x = or_identity(&(turn(&stack.a)? / &scale), &(&stack.invalid | stack.peak.eq(0)?))?;
+    let (u, status) = match method {
+        PolarMethod::Svd => {
+            let Factors { parts: [u, _, vh], status } =
+                factorise(Factor::Svd, &[&x.matrix_transpose()?.contiguous()?])?;
+            (u.matmul(&vh)?, status)
+        }
+        _ => {
+            let mixer = Mixer::new(&x)?;
+            let x = (mixer.apply(&x)? / x.norm(EACH)?).checked()?;
+            // After QDWH, the iteration only confirms convergence and completes a null space.
+            let x = if method == PolarMethod::Qdwh && x.size()? > 0 { qdwh(x)? } else { x };
+            let coarse = x.dtype() == DType::F64 && dtype != DType::F64;
+            let Factors { parts: [u], status } = factorise(Factor::Polar { coarse }, &[&x])?;
+            (mixer.apply(&u)?, status)
+        }
+    };
+    let (u, ones) = (turn(&u)?, stack.verdict(&status, did_not_converge)?);
+    let product = u.matrix_transpose()?.matmul(&(&stack.a / &scale))?;
+    let h = ((&product + product.matrix_transpose()?) * (scale / 2 * &ones)).cast(dtype)?;
+    let overflows = peak(&h)?.isfinite()?.logical_not()?;
+    let fits = stack.verdict(&overflows, |_| "has an H that its dtype cannot hold; cast it to a wider one".into())?;
+    Ok([stack.result(u * ones, 2)?, stack.result(h * fits.cast(dtype)?, 2)?])
+}
+
+/// A fixed reflection on each side, which the polar factor follows and which undoes itself. Equal rows
+/// or columns would get equal rounding errors, and those would add up.
+struct Mixer(Option<[Tensor; 2]>);
+
+impl Mixer {
+    fn new(x: &Tensor) -> Result<Mixer> {
+        let ([_, rows, columns], mut rng) = (x.dims()?, Rng::new(0));
+        let mut direction = |shape: [usize; 2]| {
+            let w = rng.sample(Uniform { low: -0.5, high: 1.0 }, shape, x.dtype(), x.device())?;
+            (&w * (2.0 / w.square()?.sum(..)?).sqrt()?).checked()
+        };
+        Ok(Mixer(if rows > MAX_UNMIXED { Some([direction([rows, 1])?, direction([1, columns])?]) } else { None }))
+    }
+
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let reflect = |x: Tensor, (axis, v): (usize, &Tensor)| (&x - v * (&x * v).sum(Keep(axis))?).checked();
+        (1..).zip(self.0.iter().flatten()).try_fold(x.clone(), reflect)
+    }
+}

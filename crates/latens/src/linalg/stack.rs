@@ -1,0 +1,141 @@
+//! What the factorisations share: a checked stack of matrices, the primitive, and its failures.
+
+use latens_ir::factor::{Factor, Factoring};
+use latens_ir::layout::numel;
+use latens_ir::{Dims, Layout, MapOp, Number, Primitive, ensure, err};
+use latens_runtime::Guard;
+
+use crate::ops::{fill, float_limits, iota, wide_float};
+use crate::random::{format_of, from_bits, to_bits};
+use crate::tensor::Apply;
+use crate::{DType, Keep, Result, Tensor};
+
+/// The two axes of each matrix in a stack.
+pub const EACH: Keep<[usize; 2]> = Keep([1, 2]);
+
+/// The leading axes, the rows and the columns.
+pub fn matrix_shape(a: &Tensor) -> Result<(&[usize], usize, usize)> {
+    match a.shape()? {
+        [batch @ .., rows, columns] => Ok((batch, *rows, *columns)),
+        shape => Err(err!(Shape, "shape {shape:?} is no matrix, nor a stack of them")),
+    }
+}
+
+/// The matrix itself, unless it is not square.
+pub fn square(a: &Tensor) -> Result<&Tensor> {
+    let (_, rows, columns) = matrix_shape(a)?;
+    ensure!(rows == columns, Shape, "shape {:?} is not square in its last two axes", a.shape()?);
+    Ok(a)
+}
+
+/// The largest size of an element of each matrix in a stack, or NaN.
+pub fn peak(x: &Tensor) -> Result<Tensor> {
+    let [batch, rows, columns] = x.dims()?;
+    if rows * columns == 0 { Tensor::zeros([batch, 1, 1], x.dtype(), x.device()) } else { x.abs()?.max(EACH) }
+}
+
+/// The normal power of two at or below each element. Dividing by it is exact.
+pub fn power_of_two(x: &Tensor) -> Result<Tensor> {
+    from_bits(&(to_bits(x)? & (-1_i64 << format_of(x.dtype()).0)))?.maximum(float_limits(x.dtype())[1])
+}
+
+/// `x`, with ones on the diagonal and zeros elsewhere in each matrix for which `replaced` is true.
+pub fn or_identity(x: &Tensor, replaced: &Tensor) -> Result<Tensor> {
+    let [_, rows, columns] = x.dims()?;
+    replaced.select(Tensor::eye_with([rows, columns], 0, x.dtype(), x.device())?, x)
+}
+
+/// A user's matrices. Everything here has three axes, of which the first numbers them.
+pub struct Stack {
+    /// As `F32` or `F64`.
+    pub a: Tensor,
+    pub peak: Tensor,
+    /// Whether a matrix has a NaN or an infinity.
+    pub invalid: Tensor,
+    batch: Dims,
+    dtype: DType,
+}
+
+/// The sections of a factorisation, as stacks of matrices.
+pub struct Factors<const N: usize> {
+    pub parts: [Tensor; N],
+    pub status: Tensor,
+}
+
+impl Stack {
+    pub fn new(a: &Tensor) -> Result<Stack> {
+        Stack::computed_as(a, wide_float(a.dtype()), a.dtype().or_float())
+    }
+
+    /// `dtype` is that of the results.
+    pub fn computed_as(a: &Tensor, compute: DType, dtype: DType) -> Result<Stack> {
+        let (batch, rows, columns) = matrix_shape(a)?;
+        Factoring::check_size(rows, columns)?;
+        let a = a.reshaped(&[numel(batch), rows, columns])?.cast(compute)?;
+        let peak = peak(&a)?;
+        Ok(Stack { invalid: peak.isfinite()?.logical_not()?, a, peak, batch: batch.into(), dtype })
+    }
+
+    /// What each matrix is divided by to bring it near 1.
+    pub fn scale(&self) -> Result<Tensor> {
+        power_of_two(&self.peak)
+    }
+
+    /// The matrices, laid out for a library, which never sees an invalid one.
+    pub fn column_major(&self) -> Result<Tensor> {
+        or_identity(&self.a.matrix_transpose()?, &self.invalid)
+    }
+
+    /// A 1 for each matrix. It fails if a matrix is invalid or its status is not 0, which `explain`
+    /// then puts into words. A result depends on that by being multiplied with it.
+    pub fn verdict(&self, status: &Tensor, explain: fn(i64) -> String) -> Result<Tensor> {
+        let code = self.invalid.select(0, status.abs()?.cast(DType::U32)?)?;
+        let (bad, batch) = ((&self.invalid | status.ne(0)?).checked()?, self.batch.clone());
+        let payload = (iota(bad.shape()?, bad.device())? * (1_i64 << 22) + code.minimum((1 << 22) - 1)?).checked()?;
+        let describe = Box::new(move |payload: i64| {
+            let (index, whole) = ((payload >> 22) as usize, Layout::contiguous(&batch));
+            let place: Vec<_> =
+                whole.strides.iter().zip(&batch).map(|(&step, len)| index / step as usize % len).collect();
+            let matrix = if batch.is_empty() { "the matrix".into() } else { format!("matrix {place:?} of the batch") };
+            match payload % (1 << 22) {
+                0 => err!(Linalg, "{matrix} has a NaN or an infinity"),
+                code => err!(Linalg, "{matrix} {}", explain(code)),
+            }
+        });
+        let (ones, guard) = (self.peak.ones_like()?, Guard { bad: &bad.0, payload: &payload.0, describe });
+        Apply::new(Primitive::Map(MapOp::Copy), ones.dtype()).guarded(guard).on(&[&ones])
+    }
+
+    /// A result for the user: with the leading axes back, and the first `axes` of each matrix's two.
+    pub fn result(&self, x: Tensor, axes: usize) -> Result<Tensor> {
+        let x = if x.dtype().is_float() { x.cast(self.dtype)? } else { x };
+        x.reshaped(&[&self.batch, &x.shape()?[1..=axes]].concat())
+    }
+}
+
+pub fn did_not_converge(_: i64) -> String {
+    "could not be factorised: the iteration did not converge".into()
+}
+
+/// Records the primitive, on operands that are laid out as it takes them.
+pub fn factorise<const N: usize>(factor: Factor, operands: &[&Tensor]) -> Result<Factors<N>> {
+    let (last, is_row_major) = (operands[operands.len() - 1], matches!(factor, Factor::Polar { .. }));
+    let (dtype, [batch, outer, inner]) = (last.dtype(), last.dims()?);
+    let (rows, columns) = if is_row_major { (outer, inner) } else { (inner, outer) };
+    let sections = Factoring { factor, dtype, batch, rows, columns }.sections();
+    let packed = (last.size()? > 0).then(|| Apply::new(Primitive::Factor(factor), dtype).on(operands)).transpose()?;
+    let section = |at: usize| {
+        let latens_ir::factor::Section { start, rows, columns } = sections[at];
+        // All that an empty matrix has is the sign of its order, and its status.
+        let Some(packed) = &packed else {
+            return fill(&[batch, rows, columns], Number::Bool(at < N), dtype, last.device());
+        };
+        let part = packed.narrow(0, start, batch * rows * columns)?;
+        if is_row_major {
+            part.reshaped(&[batch, rows, columns])
+        } else {
+            part.reshaped(&[batch, columns, rows])?.matrix_transpose()
+        }
+    };
+    Ok(Factors { parts: crate::tensor::try_array(section)?, status: section(N)? })
+}
