@@ -16,5 +16,6 @@ mod products;
 mod programs;
 mod random;
 mod reductions;
+mod replay;
 mod runtime;
 mod support;

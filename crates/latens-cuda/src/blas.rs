@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::rc::Rc;
 use std::sync::{Arc, Once};
 
 use cudarc::cublas::sys::{
@@ -12,7 +13,8 @@ use latens_ir::backend::{Arguments, Program};
 use latens_ir::task::{Footprint, Matmul, MatrixStorage};
 use latens_ir::{DType, Result, ensure, err};
 
-use crate::driver::Stream;
+use crate::driver::{Event, Stream};
+use crate::launch::Launcher;
 use crate::memory::{Buffer, Pool, operand};
 use crate::{exit, library};
 
@@ -43,7 +45,8 @@ impl Handle {
     pub fn new(stream: &Arc<Stream>, pool: &Arc<Pool>) -> Result<Handle> {
         let (_entered, mut raw) = (stream.gpu.enter()?, null_mut());
         library::CUBLAS.load()?;
-        let workspace = pool.allocate(WORKSPACE, usize::MAX)?;
+        let workspace = pool.allocate_new(WORKSPACE, stream)?;
+        pool.stream.wait_for(&Event::after(stream)?)?;
         // SAFETY: the context is current, and the handle keeps the stream and the workspace alive.
         unsafe {
             check("cublasCreate", sys::cublasCreate_v2(&mut raw))?;
@@ -121,24 +124,33 @@ impl Handle {
 }
 
 pub struct Product {
-    handle: Arc<Handle>,
+    launcher: Rc<Launcher>,
     matmul: Matmul,
     footprint: Footprint,
 }
 
 impl Product {
-    pub fn new(handle: Arc<Handle>, matmul: &Matmul, footprint: Footprint) -> Result<Product> {
+    pub fn new(launcher: Rc<Launcher>, matmul: &Matmul, footprint: Footprint) -> Result<Product> {
         let longest = matmul.batch.max(matmul.m).max(matmul.n).max(matmul.k);
         ensure!(longest <= i32::MAX as usize, Shape, "an axis of {longest} is past cuBLAS's limit of 2^31 - 1");
-        Ok(Product { handle, matmul: matmul.clone(), footprint })
+        library::CUBLAS.load().map(|()| Product { launcher, matmul: matmul.clone(), footprint })
+    }
+
+    /// Those of A, B and the result, once they have been checked.
+    pub fn addresses(&self, arguments: &Arguments) -> Result<[u64; 3]> {
+        self.footprint.check(arguments).map(|()| [0, 1, 2].map(|index| operand(arguments, index, self.matmul.dtype)))
+    }
+
+    /// Launches it on the current lane, with what [`addresses`](Self::addresses) has just given.
+    pub fn start(&self, addresses: [u64; 3]) -> Result<()> {
+        let lanes = &self.launcher.lanes;
+        // SAFETY: the footprint is inside the buffers.
+        unsafe { lanes.libraries(lanes.current.get())?.blas.multiply(&self.matmul, addresses, [1.0, 0.0]) }
     }
 }
 
 impl Program for Product {
     fn launch(&self, arguments: &Arguments) -> Result<()> {
-        self.footprint.check(arguments)?;
-        let at = [0, 1, 2].map(|index| operand(arguments, index, self.matmul.dtype));
-        // SAFETY: the footprint is inside the buffers.
-        unsafe { self.handle.multiply(&self.matmul, at, [1.0, 0.0]) }
+        self.start(self.addresses(arguments)?)
     }
 }

@@ -1,5 +1,6 @@
 //! Contexts, streams and events, over the driver's raw calls.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
@@ -117,22 +118,34 @@ impl Gpu {
 
     /// Makes the context current until the guard is dropped, leaving the thread's own as it was.
     pub fn enter(&self) -> Result<Entered> {
-        let pass = Pass::new()?;
-        // SAFETY: the context is retained for good.
-        unsafe { call!(cuCtxPushCurrent_v2(self.context))? };
-        Ok(Entered { _pass: pass })
+        let (pass, outer) = (Pass::new()?, ENTERED.get());
+        if outer != self.context {
+            // SAFETY: the context is retained for good.
+            unsafe { call!(cuCtxPushCurrent_v2(self.context))? };
+            ENTERED.set(self.context);
+        }
+        Ok(Entered { _pass: pass, restores: (outer != self.context).then_some(outer) })
     }
+}
+
+thread_local! {
+    /// The context that the innermost [`Entered`] has made current.
+    static ENTERED: Cell<sys::CUcontext> = const { Cell::new(null_mut()) };
 }
 
 /// Proof that a context is current on this thread.
 pub struct Entered {
     _pass: Pass,
+    restores: Option<sys::CUcontext>,
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this pops what `enter` pushed.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        if let Some(outer) = self.restores {
+            ENTERED.set(outer);
+            // SAFETY: this pops what `enter` pushed.
+            unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        }
     }
 }
 
@@ -148,10 +161,11 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub fn new(gpu: &'static Gpu) -> Result<Stream> {
-        let (_entered, mut raw) = (gpu.enter()?, null_mut());
+    /// The blocks of an urgent stream's kernels go before any others that are waiting.
+    pub fn new(gpu: &'static Gpu, is_urgent: bool) -> Result<Stream> {
+        let (_entered, mut raw, flags) = (gpu.enter()?, null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the context is current.
-        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, -i32::from(is_urgent)))? };
         Ok(Stream { gpu, raw })
     }
 
@@ -162,11 +176,11 @@ impl Stream {
         unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
     }
 
-    /// Fails if the context has been lost.
-    pub fn check_health(&self) -> Result<()> {
+    /// Whether it has finished all of its work. It fails if the context has been lost.
+    pub fn is_idle(&self) -> Result<bool> {
         let _entered = self.gpu.enter()?;
         // SAFETY: the handle is alive.
-        readiness("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw) }).map(drop)
+        readiness("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw) })
     }
 }
 
@@ -191,15 +205,24 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
+    pub fn new(gpu: &'static Gpu) -> Result<Event> {
+        let (_entered, mut raw) = (gpu.enter()?, null_mut());
+        // SAFETY: the context is current.
+        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
+        Ok(Event { gpu, raw })
+    }
+
     /// The point behind all that `stream` holds now.
     pub fn after(stream: &Stream) -> Result<Event> {
-        let (_entered, mut raw) = (stream.gpu.enter()?, null_mut());
-        // SAFETY: the context is current, and the stream is alive.
-        unsafe {
-            call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let event = Event { gpu: stream.gpu, raw };
-            call!(cuEventRecord(raw, stream.raw)).map(|()| event)
-        }
+        let event = Event::new(stream.gpu)?;
+        event.record(stream).map(|()| event)
+    }
+
+    /// Moves it behind all that `stream` holds now. Those that already wait for it are not affected.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecord(self.raw, stream.raw)) }
     }
 
     /// Blocks until the GPU is past this point. It polls, so that it never holds up an exit.

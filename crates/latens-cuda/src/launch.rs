@@ -7,38 +7,37 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use latens_ir::backend::{Arguments, Program};
-use latens_ir::task::Footprint;
+use latens_ir::task::{Footprint, Task};
 use latens_ir::{Result, ensure};
 
-use crate::codegen::{Generated, MAX_TICKETS, Word};
-use crate::driver::{Stream, call};
-use crate::mailbox::Report;
-use crate::memory::{Buffer, Pool, address};
+use crate::codegen::{Generated, Word};
+use crate::driver::Stream;
+use crate::lanes::Lanes;
+use crate::mailbox::{Post, Report};
+use crate::memory::address;
 use crate::modules::Function;
 
-/// What the generated kernels of one stream share.
+/// A lighter task's data is all in the cache anyway, so it does not alternate.
+const MIN_ALTERNATING: u64 = 1 << 21;
+
+/// What the generated kernels of one device share.
 pub struct Launcher {
-    stream: Arc<Stream>,
-    /// Counters by which a kernel's blocks find out which is last. Kernels leave them at zero.
-    tickets: Buffer,
+    pub lanes: Lanes,
     words: RefCell<Vec<u64>>,
     backwards: Cell<bool>,
 }
 
 impl Launcher {
-    pub fn new(stream: &Arc<Stream>, pool: &Arc<Pool>) -> Result<Launcher> {
-        let (tickets, _entered) = (pool.allocate(4 * MAX_TICKETS, usize::MAX)?, stream.gpu.enter()?);
-        // SAFETY: the block has this size.
-        unsafe { call!(cuMemsetD8Async(tickets.address, 0, 4 * MAX_TICKETS, stream.raw))? };
-        Ok(Launcher { stream: stream.clone(), tickets, words: RefCell::default(), backwards: Cell::new(false) })
+    pub fn new(lanes: Lanes) -> Launcher {
+        Launcher { lanes, words: RefCell::default(), backwards: Cell::new(false) }
     }
 
-    /// The program that launches `kernels` in order.
+    /// The program that launches the `kernels` of `task` in order.
     pub fn program(
         self: &Rc<Self>,
+        task: &Task,
         kernels: Vec<Generated>,
         functions: Vec<Result<Arc<Function>>>,
-        footprint: Footprint,
     ) -> Result<Kernels> {
         let workspace = kernels.iter().map(|kernel| kernel.workspace).max().unwrap_or(0);
         let (mut hasher, mut launches) = (DefaultHasher::new(), Vec::new());
@@ -47,11 +46,12 @@ impl Launcher {
             source.hash(&mut hasher);
             launches.push(Launch { function: function?, words, blocks: blocks as u32, threads: threads as u32 });
         }
-        Ok(Kernels { launcher: self.clone(), launches, footprint, workspace, hash: hasher.finish() })
+        let (footprint, alternates) = (task.footprint(), task.weight() >= MIN_ALTERNATING);
+        Ok(Kernels { launcher: self.clone(), launches, footprint, workspace, alternates, hash: hasher.finish() })
     }
 }
 
-struct Launch {
+pub struct Launch {
     function: Arc<Function>,
     words: Vec<Word>,
     blocks: u32,
@@ -64,23 +64,32 @@ pub struct Kernels {
     launches: Vec<Launch>,
     footprint: Footprint,
     workspace: usize,
+    alternates: bool,
     hash: u64,
 }
 
-impl Program for Kernels {
-    fn code_hash(&self) -> Option<u64> {
-        Some(self.hash)
+impl Kernels {
+    pub fn len(&self) -> usize {
+        self.launches.len()
     }
 
-    fn workspace(&self) -> usize {
-        self.workspace
+    /// Whether it can send a result to the host as it ends, which saves a launch.
+    pub fn can_post(&self) -> bool {
+        self.launches.last().is_some_and(|launch| launch.words.contains(&Word::Post(0)))
     }
 
-    fn launch(&self, arguments: &Arguments) -> Result<()> {
+    /// Calls `visit` with each kernel and its words, for the current lane.
+    pub fn each(
+        &self,
+        arguments: &Arguments,
+        post: Post,
+        mut visit: impl FnMut(&Launch, &[u64]) -> Result<()>,
+    ) -> Result<()> {
         self.footprint.check(arguments)?;
-        let room = arguments.workspace.map_or(0, |memory| memory.bytes());
+        let (room, Launcher { lanes, words, backwards }) =
+            (arguments.workspace.map_or(0, |memory| memory.bytes()), &*self.launcher);
         ensure!(room >= self.workspace, Internal, "a kernel was given too little workspace");
-        let backwards = self.launcher.backwards.replace(!self.launcher.backwards.get());
+        let backwards = self.alternates && backwards.replace(!backwards.get());
         let value = |word: &Word| match *word {
             Word::Constant(bits) => bits,
             Word::Scalar(index) => arguments.scalars[index],
@@ -94,15 +103,43 @@ impl Program for Kernels {
             }
             Word::Workspace(start) => arguments.workspace.map_or(0, address) + start as u64,
             Word::Backwards => backwards.into(),
-            Word::Tickets => self.launcher.tickets.address,
+            Word::Tickets => lanes.tickets(lanes.current.get()),
+            Word::Post(part) => post[part],
         };
-        let mut words = self.launcher.words.borrow_mut();
-        for launch in &self.launches {
+        let mut words = words.borrow_mut();
+        self.launches.iter().try_for_each(|launch| {
             words.clear();
             words.extend(launch.words.iter().map(value));
+            visit(launch, &words)
+        })
+    }
+
+    /// Launches each kernel on the current lane, and then tells `launched`.
+    pub fn start(
+        &self,
+        arguments: &Arguments,
+        post: Post,
+        mut launched: impl FnMut(&Stream, &[u64]) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.launcher.lanes.stream(self.launcher.lanes.current.get())?;
+        self.each(arguments, post, |launch, words| {
             // SAFETY: the generator listed these words, and the footprint is inside the buffers.
-            unsafe { launch.function.launch(&self.launcher.stream, launch.blocks, launch.threads, &words)? };
-        }
-        Ok(())
+            unsafe { launch.function.launch(stream, launch.blocks, launch.threads, words)? };
+            launched(stream, words)
+        })
+    }
+}
+
+impl Program for Kernels {
+    fn code_hash(&self) -> Option<u64> {
+        Some(self.hash)
+    }
+
+    fn workspace(&self) -> usize {
+        self.workspace
+    }
+
+    fn launch(&self, arguments: &Arguments) -> Result<()> {
+        self.start(arguments, Post::default(), |_, _| Ok(()))
     }
 }

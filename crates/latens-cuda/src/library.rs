@@ -25,8 +25,8 @@ pub struct Needed {
 pub static DRIVER: Needed = Needed {
     title: "the NVIDIA driver (libcuda)",
     files: &[],
-    symbol: "cuMemAllocAsync",
-    remedy: "Install a driver for CUDA 12 or 13 from nvidia.com/drivers or your distribution; in a container, \
+    symbol: "cuStreamGetCaptureInfo_v3",
+    remedy: "Install a driver for CUDA 12.3 or later from nvidia.com/drivers or your distribution; in a container, \
              pass the GPU in (docker run --gpus all).",
     is_present: driver::sys::is_culib_present,
     open: driver::sys::culib,

@@ -15,10 +15,7 @@ use parking_lot::Mutex;
 
 use crate::driver::{Gpu, Stream, call};
 use crate::memory::address;
-use crate::modules::Function;
 
-/// The kernel that fills a slot.
-pub const POST: &str = include_str!("kernels/post.cu");
 /// The most bytes that a slot carries.
 pub const CAPACITY: usize = 448;
 /// A slot is a flag, padding, and then its bytes.
@@ -27,21 +24,33 @@ const SLOTS_PER_SLAB: usize = 256;
 /// How often a reader that is still waiting asks whether the context is alive.
 const HEALTH_PERIOD: Duration = Duration::from_millis(5);
 
+/// The most bytes that travel in the flag itself.
+const SHORT: usize = 8;
+
+/// The arguments of `post` in `post.cu`. With none, nothing is sent.
+pub type Post = [u64; 4];
+
 /// A flag and some bytes on the host, which have the same address on the GPU, and a word on the GPU.
 #[derive(Clone, Copy)]
 struct Slot {
     host: u64,
     word: u64,
+    /// Whether both words of the flag are written.
+    is_short: bool,
 }
 
 impl Slot {
-    fn flag(&self) -> &AtomicU64 {
+    fn flag(&self) -> &[AtomicU64] {
         // SAFETY: slabs are aligned and never freed.
-        unsafe { AtomicU64::from_ptr(self.host as *mut u64) }
+        unsafe { std::slice::from_raw_parts(self.host as *const AtomicU64, 1 + usize::from(self.is_short)) }
+    }
+
+    fn set_flag(&self, value: u64) {
+        self.flag().iter().for_each(|word| word.store(value, Ordering::Release));
     }
 
     fn is_raised(&self) -> bool {
-        self.flag().load(Ordering::Acquire) != 0
+        self.flag().iter().all(|word| word.load(Ordering::Acquire) != 0)
     }
 }
 
@@ -57,7 +66,7 @@ struct Slots {
 }
 
 impl Pool {
-    fn take(&self, gpu: &Gpu) -> Result<Slot> {
+    fn take(&self, gpu: &Gpu, is_short: bool) -> Result<Slot> {
         let Slots { free, abandoned } = &mut *self.0.lock();
         free.extend(abandoned.pop_front_if(|slot| slot.is_raised()));
         if free.is_empty() {
@@ -70,11 +79,12 @@ impl Pool {
                 call!(cuMemsetD8_v2(words, 0, SLOTS_PER_SLAB * 8))?;
                 call!(cuStreamSynchronize(null_mut()))?;
             }
-            let slot = |at: u64| Slot { host: host as u64 + at * (HEADER + CAPACITY) as u64, word: words + 8 * at };
+            let slot =
+                |at: u64| Slot { host: host as u64 + at * (HEADER + CAPACITY) as u64, word: words + 8 * at, is_short };
             free.extend((0..SLOTS_PER_SLAB as u64).map(slot));
         }
-        let slot = free.pop().expect("a slab was just added");
-        slot.flag().store(0, Ordering::Release);
+        let slot = Slot { is_short, ..free.pop().expect("a slab was just added") };
+        slot.set_flag(0);
         Ok(slot)
     }
 }
@@ -87,24 +97,37 @@ pub struct Letter {
 }
 
 impl Letter {
-    pub fn post(stream: &Arc<Stream>, post: &Function, memory: &dyn Memory, range: Range<usize>) -> Result<Letter> {
+    /// `launch` starts a kernel that calls `post` with what it is given.
+    pub fn posted_by<T>(
+        stream: &Arc<Stream>,
+        memory: &dyn Memory,
+        range: Range<usize>,
+        launch: impl FnOnce(Post) -> Result<T>,
+    ) -> Result<(Letter, T)> {
         assert!(range.len() <= CAPACITY && range.end <= memory.bytes());
-        let (from, len) = (address(memory) + range.start as u64, range.len() as u64);
-        // SAFETY: the kernel reads the range, and writes this slot.
-        Letter::written_by(stream, |to, flag| unsafe { post.launch(stream, 1, 32, &[from, to, len, flag]) })
+        let (from, len) = (address(memory) + range.start as u64, range.len());
+        Letter::written_by(stream, len, |to, flag| launch([from, to, len as u64, flag]))
     }
 
-    /// `launch` starts a kernel that fills the bytes at the first address, and then raises the flag.
-    pub fn written_by(stream: &Arc<Stream>, launch: impl FnOnce(u64, u64) -> Result<()>) -> Result<Letter> {
-        let slot = stream.gpu.mailboxes.take(stream.gpu)?;
+    /// `launch` starts a kernel that fills `len` bytes at the first address, and then raises the flag.
+    pub fn written_by<T>(
+        stream: &Arc<Stream>,
+        len: usize,
+        launch: impl FnOnce(u64, u64) -> Result<T>,
+    ) -> Result<(Letter, T)> {
+        let slot = stream.gpu.mailboxes.take(stream.gpu, len <= SHORT)?;
         let letter = Letter { stream: stream.clone(), slot, checked: Cell::new(Instant::now()) };
-        launch(slot.host + HEADER as u64, slot.host).inspect_err(|_| slot.flag().store(1, Ordering::Release))?;
-        Ok(letter)
+        let launched = launch(slot.host + HEADER as u64, slot.host).inspect_err(|_| slot.set_flag(1))?;
+        Ok((letter, launched))
     }
 
     /// Copies out the bytes, which must have arrived.
     pub fn open(&self, out: &mut [u8]) {
         assert!(self.slot.is_raised() && out.len() <= CAPACITY);
+        if self.slot.is_short {
+            let bytes = self.slot.flag().iter().flat_map(|word| (word.load(Ordering::Acquire) as u32).to_le_bytes());
+            return out.iter_mut().zip(bytes).for_each(|(out, byte)| *out = byte);
+        }
         // SAFETY: the kernel raised the flag after it had written the bytes.
         unsafe { (self.slot.host as *const u8).add(HEADER).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
     }
@@ -113,7 +136,7 @@ impl Letter {
 impl Download for Letter {
     fn is_done(&self) -> Result<bool> {
         if !self.slot.is_raised() && self.checked.get().elapsed() > HEALTH_PERIOD {
-            self.stream.check_health()?;
+            self.stream.is_idle()?;
             self.checked.set(Instant::now());
         }
         Ok(self.slot.is_raised())
@@ -141,7 +164,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(stream: &Stream) -> Result<Report> {
-        Ok(Report { gpu: stream.gpu, slot: stream.gpu.mailboxes.take(stream.gpu)? })
+        Ok(Report { gpu: stream.gpu, slot: stream.gpu.mailboxes.take(stream.gpu, false)? })
     }
 
     /// The addresses that `report` in `prelude.cu` takes.

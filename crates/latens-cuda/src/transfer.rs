@@ -9,6 +9,7 @@ use latens_ir::Result;
 use latens_ir::backend::{Download, Fence, Memory};
 use parking_lot::Mutex;
 
+use crate::codegen;
 use crate::driver::{Event, Gpu, Stream, call};
 use crate::mailbox::{self, Letter};
 use crate::memory::address;
@@ -36,7 +37,7 @@ impl Staging {
         if let Some(staging) = place {
             return Ok(staging);
         }
-        let (_entered, stream, mut pinned) = (gpu.enter()?, Stream::new(gpu)?, null_mut());
+        let (_entered, stream, mut pinned) = (gpu.enter()?, Stream::new(gpu, false)?, null_mut());
         // SAFETY: the context is current.
         unsafe { call!(cuMemHostAlloc(&mut pinned, 2 * HALF, 0))? };
         Ok(place.insert(Staging { stream, pinned, copies: [None, None] }))
@@ -91,9 +92,9 @@ impl Drop for Staging {
     }
 }
 
-/// The transfers of one compute stream.
+/// The transfers of one device. `compute` is the stream that each is in order with.
+#[derive(Default)]
 pub struct Transfers {
-    compute: Arc<Stream>,
     up: Option<Staging>,
     /// Readers use this on their own threads.
     down: Arc<Mutex<Option<Staging>>>,
@@ -101,41 +102,42 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(compute: Arc<Stream>) -> Transfers {
-        Transfers { compute, up: None, down: Arc::default(), post: None }
+    /// The stream that an upload of this size goes through, unless that is the compute stream.
+    pub fn upload_stream(&mut self, gpu: &'static Gpu, bytes: usize) -> Result<Option<&Stream>> {
+        (bytes > INLINE).then(|| Staging::get(&mut self.up, gpu).map(|staging| &staging.stream)).transpose()
     }
 
-    pub fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()> {
-        assert!(bytes.len() <= memory.bytes());
+    /// The upload's stream must be behind the block's last use.
+    pub fn upload(&mut self, compute: &Stream, memory: &dyn Memory, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() == memory.bytes());
         if bytes.len() <= INLINE {
-            let _entered = self.compute.gpu.enter()?;
+            let _entered = compute.gpu.enter()?;
             // SAFETY: the block is long enough, and pageable memory is read before the call returns.
             return unsafe {
-                call!(cuMemcpyHtoDAsync_v2(address(memory), bytes.as_ptr().cast(), bytes.len(), self.compute.raw))
+                call!(cuMemcpyHtoDAsync_v2(address(memory), bytes.as_ptr().cast(), bytes.len(), compute.raw))
             };
         }
-        let staging = Staging::get(&mut self.up, self.compute.gpu)?;
-        // Earlier kernels may still be using the block.
-        staging.stream.wait_for(&Event::after(&self.compute)?)?;
-        staging.send(address(memory), bytes)?;
-        self.compute.wait_for(&Event::after(&staging.stream)?)
+        let staging = Staging::get(&mut self.up, compute.gpu)?;
+        staging.send(address(memory), bytes).and(compute.wait_for(&Event::after(&staging.stream)?))
     }
 
-    pub fn download(&mut self, memory: &dyn Memory, range: Range<usize>) -> Result<Box<dyn Download>> {
-        let gpu = self.compute.gpu;
+    pub fn download(
+        &mut self,
+        compute: &Arc<Stream>,
+        memory: &dyn Memory,
+        range: Range<usize>,
+    ) -> Result<Box<dyn Download>> {
+        let gpu = compute.gpu;
         if range.len() > mailbox::CAPACITY {
-            return Ok(Box::new(Parcel {
-                gpu,
-                ready: Event::after(&self.compute)?,
-                range,
-                staging: self.down.clone(),
-            }));
+            return Ok(Box::new(Parcel { gpu, ready: Event::after(compute)?, range, staging: self.down.clone() }));
         }
         let post = match &self.post {
             Some(post) => post,
-            None => self.post.insert(modules::load(gpu, mailbox::POST)?),
+            None => self.post.insert(modules::load(gpu, &codegen::post_kernel())?),
         };
-        Ok(Box::new(Letter::post(&self.compute, post, memory, range)?))
+        // SAFETY: the kernel reads the range, and writes the letter's slot.
+        let launch = |words: mailbox::Post| unsafe { post.launch(compute, 1, 32, &words) };
+        Ok(Box::new(Letter::posted_by(compute, memory, range, launch)?.0))
     }
 }
 

@@ -8,11 +8,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use crate::Result;
 use crate::task::Task;
 
 /// The alignment of every allocation.
 pub const ALIGNMENT: usize = 256;
+
+/// The most lanes that a [`Batch`] uses.
+pub const LANES: usize = 8;
 
 /// A device, as its worker thread drives it.
 pub trait Backend {
@@ -26,7 +31,12 @@ pub trait Backend {
     /// Prepares each task, all at once so that compilers can run in parallel.
     fn compile(&mut self, tasks: &[&Task]) -> Vec<Result<Box<dyn Program>>>;
 
-    /// Copies host bytes to the start of `memory`.
+    /// As [`allocate`](Self::allocate), for an upload, which need not wait for earlier work.
+    fn allocate_upload(&mut self, bytes: usize, budget: usize) -> Result<Box<dyn Memory>> {
+        self.allocate(bytes, budget)
+    }
+
+    /// Copies host bytes to the start of `memory`, which has just been allocated for that.
     fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()>;
 
     /// Starts to fetch `range` of `memory`, which the caller keeps unchanged until it has read it.
@@ -37,6 +47,76 @@ pub trait Backend {
 
     /// A clean record for one check to report to.
     fn status(&mut self) -> Result<Box<dyn Status>>;
+
+    /// Starts the launches, all after earlier calls and before later ones.
+    fn run(&mut self, batch: Batch) -> Result<Ran> {
+        batch
+            .launches
+            .iter()
+            .try_for_each(|launch| launch.program.map_or(Ok(()), |program| program.launch(&launch.arguments)))?;
+        Ok(Ran { as_graph: false, download: None })
+    }
+
+    /// Ends an epoch of calls, and returns the number of the next. The first is 0.
+    fn start_epoch(&mut self) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Whether earlier work is still running.
+    fn is_busy(&mut self) -> bool {
+        false
+    }
+
+    /// With an epoch, later calls come after only those up to its end, until this is called with none.
+    /// They must write only to memory that they allocate.
+    fn overtake(&mut self, _epoch: Option<u64>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Where a step runs. A lane takes its steps in order, and events order those of different lanes.
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// Below [`LANES`].
+    pub lane: usize,
+    /// The events, by number, that it comes after.
+    pub waits: SmallVec<[usize; 2]>,
+    /// The event that comes after it.
+    pub signal: Option<usize>,
+}
+
+/// A program with its arguments and its [`Placement`].
+#[allow(missing_docs)]
+pub struct Launch<'a> {
+    /// `None` for a step that only waits and signals.
+    pub program: Option<&'a dyn Program>,
+    pub arguments: Arguments<'a>,
+    pub lane: usize,
+    pub waits: &'a [usize],
+    pub signal: Option<usize>,
+}
+
+/// What a back end keeps to run one plan again. It must not outlive the plan's programs.
+pub type Memo = Option<Box<dyn Any>>;
+
+/// The launches of a whole plan.
+pub struct Batch<'a> {
+    /// In an order in which they could run one by one.
+    pub launches: &'a [Launch<'a>],
+    /// How many lanes they use.
+    pub lanes: usize,
+    /// Given if the plan keeps coming back.
+    pub memo: Option<&'a mut Memo>,
+    /// A result that is about to be downloaded.
+    pub read: Option<(&'a dyn Memory, Range<usize>)>,
+}
+
+/// How a batch was run.
+pub struct Ran {
+    /// Whether it was one launch of a graph.
+    pub as_graph: bool,
+    /// That of the batch's `read`, if the batch has seen to it.
+    pub download: Option<Box<dyn Download>>,
 }
 
 /// A block of device memory. Dropping it, on any thread, frees it.
@@ -46,7 +126,7 @@ pub trait Memory: Any + Send + Sync {
 }
 
 /// A compiled task.
-pub trait Program {
+pub trait Program: Any {
     /// A hash of the generated code, which programs for other sizes may share.
     fn code_hash(&self) -> Option<u64> {
         None

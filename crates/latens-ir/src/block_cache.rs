@@ -38,6 +38,15 @@ impl<B> BlockCache<B> {
         Some(block)
     }
 
+    /// The stalest block of `size`, if `accept` takes it, given how many of that size there are.
+    pub fn take_stalest(&mut self, size: usize, accept: impl FnOnce(&B, usize) -> bool) -> Option<B> {
+        let blocks = self.free.get_mut(&size)?;
+        let (_, block) = accept(&blocks.first()?.1, blocks.len()).then(|| blocks.remove(0))?;
+        self.cached -= size;
+        self.adopt(size);
+        Some(block)
+    }
+
     /// Counts a new block as in use.
     pub fn adopt(&mut self, size: usize) {
         self.in_use += size;

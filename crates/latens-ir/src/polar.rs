@@ -12,6 +12,8 @@ use crate::{DType, Result};
 /// The scaling assumes no less than this ratio of singular values. A bolder one takes the largest so
 /// near to zero that its direction is lost to rounding (Nakatsukasa and Higham 2012).
 const BOLDEST: f64 = 0.2;
+/// The same where the arithmetic has digits to spare.
+const BOLDEST_COARSE: f64 = 0.04;
 /// The probe overestimates, so a guess that it has refuted is put this far below it.
 const CAUTION: f64 = 0.3;
 /// A singular value of exactly zero would stay so. Rounding errors are added once in this many steps.
@@ -80,12 +82,13 @@ struct Spectrum {
     high: f64,
     /// How far below 1 they may be.
     defect: f64,
+    boldest: f64,
 }
 
 impl Spectrum {
     /// The factor that they are scaled by, times `high`, for the best step on [`guess`, `high`].
     fn stretch(&self) -> f64 {
-        let ratio = (self.guess / self.high).clamp(BOLDEST, 1.0);
+        let ratio = (self.guess / self.high).clamp(self.boldest, 1.0);
         (3.0 / (1.0 + ratio + ratio * ratio)).sqrt()
     }
 
@@ -124,13 +127,13 @@ pub fn squares(task: &Factoring) -> usize {
 /// Leaves the polar factor of the input in the output. Returns false if it did not converge.
 pub fn iterate(task: &Factoring, bench: &mut impl Workbench) -> Result<bool> {
     // The backward error of a pass grows as the square of what it multiplies a singular value by.
-    let (tolerance, most_growth) = match (task.dtype, task.factor) {
-        (DType::F32, _) => (2.0 * f64::from(f32::EPSILON), 8.0),
-        (_, Factor::Polar { coarse: true }) => (f64::from(f32::EPSILON) / 4.0, 1000.0),
-        _ => (2.0 * f64::EPSILON, 8.0),
+    let (tolerance, most_growth, boldest) = match (task.dtype, task.factor) {
+        (DType::F32, _) => (2.0 * f64::from(f32::EPSILON), 8.0, BOLDEST),
+        (_, Factor::Polar { coarse: true }) => (f64::from(f32::EPSILON) / 4.0, 1000.0, BOLDEST_COARSE),
+        _ => (2.0 * f64::EPSILON, 8.0, BOLDEST),
     };
     let [mut gram, mut product, mut next_gram, mut next_product, scratch] = [0, 1, 2, 3, 4].map(Slot::Square);
-    let mut spectrum = Spectrum { low: 0.0, guess: f64::INFINITY, high: f64::INFINITY, defect: 1.0 };
+    let mut spectrum = Spectrum { low: 0.0, guess: f64::INFINITY, high: f64::INFINITY, defect: 1.0, boldest };
     bench.gram(gram, Slot::Input)?;
     bench.weigh(product, gram, Step { a: 0.0, b: 0.0 }, 1.0)?;
     spectrum.narrow(bench.survey()?);

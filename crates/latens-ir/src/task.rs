@@ -149,6 +149,25 @@ impl Footprint {
 }
 
 impl Task {
+    /// Roughly how long it takes, as the number of elements that a GPU would copy in that time.
+    pub fn weight(&self) -> u64 {
+        let product = |factors: &[usize]| factors.iter().fold(1_u64, |all, &factor| all.saturating_mul(factor as u64));
+        match *self {
+            Self::Fused(ref kernel) => {
+                product(&[kernel.row_count(), kernel.row_len(), 1 + kernel.instructions.len() / 64])
+            }
+            Self::Matmul(Matmul { dtype, batch, m, n, k, .. }) => {
+                product(&[batch, m, n, k]) / if dtype.size() == 2 { 1024 } else { 64 }
+            }
+            Self::Scan(Scan { outer, len, inner, .. }) => product(&[outer, len, inner, 2]),
+            Self::Argsort(Argsort { rows, len, .. }) => product(&[rows, len, 24]),
+            Self::Compact(Compact { len, .. }) => len as u64,
+            Self::RangeSum(RangeSum { rows, len, ranges, .. }) => product(&[rows, len + ranges]),
+            Self::Factor(Factoring { batch, rows, columns, .. }) => product(&[batch, rows, columns, rows.min(columns)]),
+        }
+        .min(1 << 50)
+    }
+
     /// The memory that this touches.
     pub fn footprint(&self) -> Footprint {
         let mut footprint = Footprint::default();

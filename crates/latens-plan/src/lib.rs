@@ -8,11 +8,14 @@
 mod domain;
 mod fuse;
 mod graph;
+mod lanes;
 mod lower;
 mod merge;
 mod role;
+mod schedule;
 mod steps;
 mod whole;
 
 pub use graph::{Demand, Fusion, Graph, Op, OpKind, Operand, Options, ScalarId, Structure, ValueId, ViewId};
+pub use schedule::{Block, Home, Schedule, schedule};
 pub use steps::{Output, Plan, ScalarSource, Seed, Step, plan};

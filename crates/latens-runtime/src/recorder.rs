@@ -220,7 +220,7 @@ impl Recorder {
         window.ops.sample_handles(window.policy.keeps_recipes);
         // Even an empty window takes memory.
         window.charge = self.pressure.as_ref().map(|pressure| pressure.charge(self.entries + 8, self.bytes));
-        (self.first, self.entries, self.work, self.bytes) = (None, 0, 0, 0);
+        (window.work, self.first, self.entries, self.work, self.bytes) = (self.work, None, 0, 0, 0);
         self.send_job(Job::Window(Box::new(window)));
     }
 }

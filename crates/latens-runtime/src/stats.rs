@@ -14,7 +14,7 @@ pub struct Stats {
     pub kernels_compiled: u64,
     /// Windows whose plan was already known.
     pub plan_cache_hits: u64,
-    /// Plans launched as one CUDA graph. Every plan is launched kernel by kernel, so this is 0.
+    /// Plans launched as one CUDA graph.
     pub graph_replays: u64,
     /// The bytes of tensors and workspaces now in memory.
     pub bytes_in_use: u64,
@@ -55,6 +55,7 @@ pub struct Counters {
     pub kernels_launched: Counter,
     pub kernels_compiled: Counter,
     pub plan_cache_hits: Counter,
+    pub graph_replays: Counter,
     pub bytes_in_use: Counter,
     pub peak_bytes: Counter,
     pub evictions: Counter,
@@ -68,7 +69,7 @@ impl Counters {
             kernels_launched: self.kernels_launched.get(),
             kernels_compiled: self.kernels_compiled.get(),
             plan_cache_hits: self.plan_cache_hits.get(),
-            graph_replays: 0,
+            graph_replays: self.graph_replays.get(),
             bytes_in_use: self.bytes_in_use.get(),
             peak_bytes: self.peak_bytes.get(),
             evictions: self.evictions.get(),

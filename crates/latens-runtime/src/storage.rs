@@ -1,6 +1,7 @@
 //! Device memory that is counted, and the sizes that limit it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use latens_ir::backend::Memory;
 use latens_ir::{Result, err};
@@ -11,12 +12,14 @@ use crate::device::Shared;
 pub struct Storage {
     pub memory: Box<dyn Memory>,
     pub owner: Arc<Shared>,
+    /// The back end's epoch in which it was last written.
+    pub epoch: AtomicU64,
 }
 
 impl Storage {
     pub fn new(memory: Box<dyn Memory>, owner: &Arc<Shared>) -> Arc<Storage> {
         owner.counters.peak_bytes.raise_to(owner.counters.bytes_in_use.add(memory.bytes()));
-        Arc::new(Storage { memory, owner: owner.clone() })
+        Arc::new(Storage { memory, owner: owner.clone(), epoch: AtomicU64::new(u64::MAX) })
     }
 }
 

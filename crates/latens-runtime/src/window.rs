@@ -151,6 +151,8 @@ pub struct Window {
     pub read: Option<Read>,
     pub deferred: Vec<Deferred>,
     pub charge: Option<Charge>,
+    /// The sum of [`estimate_work`] over the ops.
+    pub work: u64,
 }
 
 /// A rough cost in element-ops. `operand` is the shape of the first operand.

@@ -5,7 +5,9 @@ mod draw;
 mod op;
 mod oracle;
 
-use latens::{AsyncLevel, Device, ErrorKind, Result, Tensor};
+use std::cell::Cell;
+
+use latens::{AsyncLevel, Device, ErrorKind, Result, Stats, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 
@@ -40,6 +42,8 @@ struct Setup {
     drop_enabled: bool,
     limit: Option<u64>,
 }
+
+const PLAIN: Setup = Setup { level: AsyncLevel::Deferred, host_compute: true, drop_enabled: false, limit: None };
 
 /// An error without what says that it was deferred.
 fn cause(error: &latens::Error) -> String {
@@ -78,45 +82,54 @@ fn reference(seeds: &[(u64, Event)], device: &Device) -> Result<Vec<Step>, TestC
     Ok(steps)
 }
 
-/// Runs the program and returns the peak of its memory.
-fn replay(steps: &[Step], setup: Setup) -> Result<u64, TestCaseError> {
-    let device = at_level(setup.level);
-    device.set_host_compute(setup.host_compute);
-    device.set_drop_enabled(setup.drop_enabled);
-    device.set_memory_limit(setup.limit);
-    let compare = |slot: usize, outcome: Result<Tensor>| -> TestCaseResult {
-        let outcome = outcome.and_then(|tensor| Ok((bits(&tensor)?, tensor.shape()?.to_vec())));
-        match (outcome, &steps[slot].expected) {
-            (Err(error), _) if setup.limit.is_some() && error.kind() == ErrorKind::OutOfMemory => {}
-            (Ok((bits, shape)), Ok(expected)) => {
-                prop_assert!((shape, bits) == *expected, "slot {slot} differs in {setup:?}")
-            }
-            (Err(error), Err((_, expected))) => {
-                prop_assert_eq!(&cause(&error), expected, "slot {} in {:?}", slot, setup)
-            }
-            (outcome, _) => prop_assert!(false, "slot {slot} gave {:?} in {setup:?}", outcome.map(|pair| pair.1)),
+fn compare(steps: &[Step], slot: usize, outcome: Result<Tensor>, setup: Setup) -> TestCaseResult {
+    let outcome = outcome.and_then(|tensor| Ok((bits(&tensor)?, tensor.shape()?.to_vec())));
+    match (outcome, &steps[slot].expected) {
+        (Err(error), _) if setup.limit.is_some() && error.kind() == ErrorKind::OutOfMemory => {}
+        (Ok((bits, shape)), Ok(expected)) => {
+            prop_assert!((shape, bits) == *expected, "slot {slot} differs in {setup:?}")
         }
-        Ok(())
-    };
+        (Err(error), Err((_, expected))) => prop_assert_eq!(&cause(&error), expected, "slot {} in {:?}", slot, setup),
+        (outcome, _) => prop_assert!(false, "slot {slot} gave {:?} in {setup:?}", outcome.map(|pair| pair.1)),
+    }
+    Ok(())
+}
+
+/// Records the program, and returns the slots that are left.
+fn record(steps: &[Step], setup: Setup, device: &Device) -> Result<Vec<Option<Tensor>>, TestCaseError> {
     let mut slots: Vec<Option<Tensor>> = Vec::new();
     for (slot, step) in steps.iter().enumerate() {
         // An op is left out if one of its inputs failed at the call.
         let inputs: Option<Vec<_>> = step.inputs.iter().map(|&input| slots[input].as_ref()).collect();
-        slots.push(match inputs.map(|inputs| step.op.run(&inputs, &device)) {
-            Some(Err(error)) => compare(slot, Err(error)).map(|()| None)?,
+        slots.push(match inputs.map(|inputs| step.op.run(&inputs, device)) {
+            Some(Err(error)) => compare(steps, slot, Err(error), setup).map(|()| None)?,
             result => result.transpose()?,
         });
         match step.event {
             Event::Flush => device.flush(),
-            Event::Read(at) => slots[at].iter().try_for_each(|tensor| compare(at, Ok(tensor.clone())))?,
+            Event::Read(at) => slots[at].iter().try_for_each(|tensor| compare(steps, at, Ok(tensor.clone()), setup))?,
             Event::DropHandle(at) => slots[at] = None,
             Event::DropStorage(at) if setup.drop_enabled => _ = slots[at].as_ref().map(Tensor::drop_storage),
             Event::DropStorage(_) | Event::Nothing => {}
         }
     }
+    Ok(slots)
+}
+
+fn compare_all(steps: &[Step], mut slots: Vec<Option<Tensor>>, setup: Setup) -> TestCaseResult {
     while let Some(tensor) = slots.pop() {
-        tensor.into_iter().try_for_each(|tensor| compare(slots.len(), Ok(tensor)))?;
+        tensor.into_iter().try_for_each(|tensor| compare(steps, slots.len(), Ok(tensor), setup))?;
     }
+    Ok(())
+}
+
+/// Runs `body` on a new device, which must then have no memory in use.
+fn on_device(setup: Setup, body: impl FnOnce(&Device) -> TestCaseResult) -> Result<Stats, TestCaseError> {
+    let device = at_level(setup.level);
+    device.set_host_compute(setup.host_compute);
+    device.set_drop_enabled(setup.drop_enabled);
+    device.set_memory_limit(setup.limit);
+    body(&device)?;
     // This may report a failure whose handles were dropped unread.
     _ = device.sync();
     let stats = device.stats();
@@ -124,22 +137,45 @@ fn replay(steps: &[Step], setup: Setup) -> Result<u64, TestCaseError> {
         stats.bytes_in_use == 0 && stats.peak_bytes <= setup.limit.unwrap_or(u64::MAX),
         "{stats:?} in {setup:?}"
     );
-    Ok(stats.peak_bytes)
+    Ok(stats)
 }
 
-fn check(seeds: &[(u64, Event)], share: f64) -> TestCaseResult {
-    let device = at_level(AsyncLevel::Sync);
-    device.set_host_compute(false);
-    let steps = reference(seeds, &device)?;
-    let replay_all = || {
-        let plain = Setup { level: AsyncLevel::Deferred, host_compute: true, drop_enabled: false, limit: None };
-        let limit = Some((replay(&steps, plain)? as f64 * share) as u64);
-        replay(&steps, Setup { level: AsyncLevel::Checked, host_compute: false, ..plain })?;
-        replay(&steps, Setup { drop_enabled: true, ..plain })?;
-        replay(&steps, Setup { drop_enabled: true, limit, ..plain })?;
-        replay(&steps, Setup { limit, ..plain }).map(drop)
+fn in_every_setup(steps: &[Step], share: f64) -> TestCaseResult {
+    let once = |setup| on_device(setup, |device| compare_all(steps, record(steps, setup, device)?, setup));
+    let limit = Some((once(PLAIN)?.peak_bytes as f64 * share) as u64);
+    once(Setup { level: AsyncLevel::Checked, host_compute: false, ..PLAIN })?;
+    once(Setup { drop_enabled: true, ..PLAIN })?;
+    once(Setup { drop_enabled: true, limit, ..PLAIN })?;
+    once(Setup { limit, ..PLAIN }).map(drop)
+}
+
+/// Runs the program until its plans are replayed, and then on three threads at once. Each round's
+/// results are read only after the next round, which must leave them as they are.
+fn in_loops(steps: &[Step], share: f64, replays: &Cell<u64>) -> TestCaseResult {
+    let setup = Setup { drop_enabled: share < 0.4, ..PLAIN };
+    let rounds = |count: usize, device: &Device| {
+        let mut kept = Vec::new();
+        for _ in 0..count {
+            let slots = record(steps, setup, device)?;
+            device.flush();
+            compare_all(steps, std::mem::replace(&mut kept, slots), setup)?;
+        }
+        compare_all(steps, kept, setup)
     };
-    replay_all().map_err(|error: TestCaseError| {
+    let stats = on_device(setup, |device| {
+        rounds(5, device)?;
+        std::thread::scope(|scope| {
+            let threads = [(); 3].map(|()| scope.spawn(|| rounds(1, device)));
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        })
+    })?;
+    replays.set(replays.get() + stats.graph_replays);
+    Ok(())
+}
+
+fn check(seeds: &[(u64, Event)], device: &Device, run: impl FnOnce(&[Step]) -> TestCaseResult) -> TestCaseResult {
+    let steps = reference(seeds, device)?;
+    run(&steps).map_err(|error: TestCaseError| {
         let listing = steps
             .iter()
             .enumerate()
@@ -150,9 +186,11 @@ fn check(seeds: &[(u64, Event)], share: f64) -> TestCaseResult {
 
 /// `LATENS_TEST_PROGRAMS` sets the number of programs for each seed. A GPU spends its time compiling
 /// their kernels, so it gets fewer.
-fn run_seed(seed: u64) {
+fn run_seed(seed: u64, run: impl Fn(&[Step], f64) -> TestCaseResult) {
+    let reference = at_level(AsyncLevel::Sync);
+    reference.set_host_compute(false);
     let asked = std::env::var("LATENS_TEST_PROGRAMS").ok().map(|count| count.parse().unwrap());
-    let cases = asked.unwrap_or(if device().is_cuda() { 6 } else { 40 });
+    let cases = asked.unwrap_or(if reference.is_cuda() { 4 } else { 30 });
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(seed),
@@ -168,17 +206,46 @@ fn run_seed(seed: u64) {
         3 => any::<usize>().prop_map(Event::DropStorage),
     ];
     let programs = (prop::collection::vec((any::<u64>().no_shrink(), event), 1..50), 0.2..1.0);
-    if let Err(error) = TestRunner::new(config).run(&programs, |(seeds, share)| check(&seeds, share)) {
+    if let Err(error) =
+        TestRunner::new(config).run(&programs, |(seeds, share)| check(&seeds, &reference, |steps| run(steps, share)))
+    {
         panic!("{error}");
     }
+}
+
+fn run_seed_in_loops(seed: u64) {
+    let replays = Cell::new(0);
+    run_seed(seed, |steps, share| in_loops(steps, share, &replays));
+    assert_eq!(replays.get() > 0, device().is_cuda());
 }
 
 macro_rules! seeds {
     ($($name:ident = $seed:literal),*) => {
         mod give_the_same_bits_and_failures_however_they_run {
-            $(#[test] fn $name() { super::run_seed($seed) })*
+            $(#[test] fn $name() { super::run_seed($seed, super::in_every_setup) })*
+        }
+
+        mod give_the_same_bits_and_failures_in_loops_and_on_threads {
+            $(#[test] fn $name() { super::run_seed_in_loops($seed) })*
         }
     };
 }
 
-seeds!(a = 1, b = 2, c = 3, d = 4, e = 5, f = 6, g = 7, h = 8, i = 9, j = 10, k = 11, l = 12);
+seeds!(
+    a = 1,
+    b = 2,
+    c = 3,
+    d = 4,
+    e = 5,
+    f = 6,
+    g = 7,
+    h = 8,
+    i = 9,
+    j = 10,
+    k = 11,
+    l = 12,
+    m = 13,
+    n = 14,
+    o = 15,
+    p = 16
+);

@@ -11,7 +11,7 @@ mod writer;
 
 use latens_ir::task::Task;
 
-pub use writer::{PRELUDE, type_of};
+pub use writer::{PRELUDE, post_kernel, type_of};
 
 /// The number of counters behind [`Word::Tickets`].
 pub const MAX_TICKETS: usize = 8192;
@@ -37,6 +37,8 @@ pub enum Word {
     /// The address of this byte of the workspace.
     Workspace(usize),
     Tickets,
+    /// One of the arguments of `post`, which a kernel of one block can call as it ends.
+    Post(usize),
     /// Whether to take the blocks from the last. Launches alternate, so that each starts on the data
     /// that the one before has left in the cache.
     Backwards,

@@ -9,7 +9,7 @@ use latens_ir::{Axes, DType, Layout, MapOp, Primitive, ReduceOp};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId, plan};
 use parking_lot::Mutex;
 
-use crate::{mailbox, nvrtc};
+use crate::nvrtc;
 
 #[derive(Default)]
 struct Program(Graph);
@@ -116,7 +116,7 @@ fn every_kind_of_kernel_compiles() {
             .flat_map(|shape| [DType::U32, DType::I64].map(|dtype| random(dtype, shape))),
     );
     let mut sources: BTreeSet<_> = programs.into_iter().flat_map(Program::sources).collect();
-    sources.insert(mailbox::POST.into());
+    sources.insert(super::post_kernel());
     let mut tasks = vec![Task::Compact(Compact { len: 1 << 30, count: 5 })];
     for (dtype, op) in [(DType::I64, ReduceOp::Sum), (DType::F32, ReduceOp::Sum), (DType::F64, ReduceOp::Prod)] {
         tasks.extend(

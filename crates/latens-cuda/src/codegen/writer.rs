@@ -10,6 +10,13 @@ pub const PRELUDE: [&str; 3] = [
     include_str!("../kernels/fold.cu"),
 ];
 
+const POST: &str = include_str!("../kernels/post.cu");
+
+/// A kernel for one warp, whose argument is that of `post`, and which does nothing else.
+pub fn post_kernel() -> String {
+    Writer::new(0).finish(1, 32, 32, 0).source
+}
+
 /// Appends a formatted line to a [`Writer`].
 macro_rules! emit {
     ($writer:expr, $($text:tt)+) => {{
@@ -94,7 +101,15 @@ impl Writer {
     /// The kernel, for `blocks` of `threads`. Its source allows up to `max_threads`.
     pub fn finish(mut self, blocks: usize, threads: usize, max_threads: usize, workspace: usize) -> Generated {
         let (count, offset) = if self.wide { ("u64", "i64") } else { ("u32", "i32") };
-        self.words.resize(self.words.len().max(1), Word::Constant(0));
+        if blocks == 1 {
+            let [from, to, bytes, flag] = [0, 1, 2, 3].map(|part| self.word(Word::Post(part)));
+            self.definitions += POST;
+            self.text = format!(
+                "  [&] {{\n{}  }}();\n  if ({flag} == 0) return;\n  __syncthreads();\n  \
+                 if (threadIdx.x < 32) post({from}, {to}, {bytes}, {flag});\n",
+                self.text
+            );
+        }
         let source = format!(
             "{}\ntypedef {count} Count;\ntypedef {offset} Offset;\nstruct Arguments {{ u64 word[{}]; }};\n{}\n\
              extern \"C\" __global__ void __launch_bounds__({max_threads}) kernel(const Arguments p) {{\n{}}}\n",

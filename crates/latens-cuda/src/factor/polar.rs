@@ -111,7 +111,7 @@ impl Workbench for Bench<'_> {
             let summarise = |to, flag| {
                 run.help(SUMMARISE, WARP * batch, &[*probes, *sums, n as u64, *tally, to, flag, top.to_bits()])
             };
-            self.letter = Some(Letter::written_by(run.stream(), summarise)?);
+            self.letter = Some(Letter::written_by(run.stream(), 24, summarise)?.0);
         }
         Ok(())
     }

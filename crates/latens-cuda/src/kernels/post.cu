@@ -1,15 +1,18 @@
-// Copies a small result to a slot of host memory, then raises the slot's flag. One warp.
-
-struct Letter {
-  const unsigned char* from;
-  unsigned char* to;
-  unsigned long long bytes;
-  volatile unsigned long long* flag;
-};
-
-extern "C" __global__ void kernel(const Letter letter) {
-  for (unsigned at = threadIdx.x; at < letter.bytes; at += 32) letter.to[at] = letter.from[at];
+// Copies a small result to a slot of host memory, and raises the slot's flag. One warp calls this.
+//
+// Up to eight bytes travel in the two words of the flag, which the host both waits for. That saves the
+// fence, a round trip over the bus.
+static __device__ __noinline__ void post(u64 from, u64 to, u64 bytes, u64 flag) {
+  const volatile u8* const result = (const u8*)from;
+  if (bytes <= 8) {
+    const u32 byte = threadIdx.x < bytes ? result[threadIdx.x] : 0;
+    u32 half = byte << threadIdx.x % 4 * 8;
+    half |= __shfl_xor_sync(~0u, half, 1), half |= __shfl_xor_sync(~0u, half, 2);
+    if (threadIdx.x == 0 || threadIdx.x == 4) ((volatile u64*)flag)[threadIdx.x / 4] = 1ull << 63 | half;
+    return;
+  }
+  for (u32 at = threadIdx.x; at < bytes; at += 32) ((u8*)to)[at] = result[at];
   __threadfence_system();
   __syncwarp();
-  if (threadIdx.x == 0) *letter.flag = 1;
+  if (threadIdx.x == 0) *(volatile u64*)flag = 1;
 }

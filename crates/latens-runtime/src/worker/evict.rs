@@ -136,6 +136,9 @@ fn can_evict(state: &State) -> bool {
 impl Worker {
     /// Evicts until what is in use fits a limit that has just been lowered, or nothing more can go.
     pub(super) fn shrink_to_limit(&mut self) {
+        if self.policy.limit.is_some() {
+            self.hot.shrink(0, 0);
+        }
         while self.bytes_in_use() > self.budget() && self.evict_one(None) {}
     }
 

@@ -1,11 +1,12 @@
 //! Runs the steps of a plan: finds their inputs, allocates their outputs, and launches them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use latens_ir::backend::{Arguments, Detached, Memory, Program, Status};
+use latens_ir::backend::{Arguments, Backend, Detached, Memory, Program, Status};
 use latens_ir::layout::numel;
 use latens_ir::{ErrorKind, Result, err};
-use latens_plan::{ScalarSource, Step};
+use latens_plan::{Output, Step};
 use smallvec::SmallVec;
 
 use super::Worker;
@@ -17,11 +18,12 @@ use crate::storage::Storage;
 impl Worker {
     /// Runs steps until the plan ends or one needs a node that must first be recomputed.
     pub(super) fn run_steps(&mut self, frame: &mut Frame) -> Result<Option<Arc<Node>>> {
-        let compiled = self.plan(frame);
+        let (compiled, mut weight) = (self.plan(frame), 0);
         while let Some(step) = compiled.plan.steps.get(frame.next) {
             if let Some(missing) = self.pin_inputs(frame, step)? {
                 return Ok(Some(missing));
             }
+            self.before_work(compiled.weights[frame.next], &mut weight);
             self.run_step(frame, step, &compiled.programs[frame.next])?;
             frame.next += 1;
         }
@@ -49,11 +51,13 @@ impl Worker {
     }
 
     fn run_step(&mut self, frame: &mut Frame, step: &Step, programs: &[Result<Box<dyn Program>>]) -> Result<()> {
+        // Work that is overtaken may still be reading the inputs.
+        let may_take = !frame.owes_recipes && !self.epochs.is_overtaking();
         let mut outputs = SmallVec::<[Arc<Storage>; 4]>::new();
         for output in &step.outputs {
             let taken = output.takeovers.iter().find_map(|&at| {
                 let (node, pin) = (frame.ops.nodes[step.inputs[at].index()].as_ref()?, frame.pinned[at].as_ref()?);
-                (!frame.owes_recipes && is_last_reader(node) && Arc::strong_count(pin) == 2).then(|| pin.clone())
+                (may_take && is_last_reader(node) && Arc::strong_count(pin) == 2).then(|| pin.clone())
             });
             let bytes = frame.ops.graph.structure.bytes(output.value);
             outputs.push(taken.map_or_else(|| self.allocate(bytes, Some(frame)), Ok)?);
@@ -93,20 +97,24 @@ impl Worker {
             self.shared.counters.kernels_launched.add(1);
         }
         frame.pinned.clear();
-        for (output, storage) in step.outputs.iter().zip(outputs) {
-            for &repeat in &output.repeats {
-                // Shared storage could never be evicted, and a repeat with a recipe needs none.
-                let node = frame.node(repeat);
-                if self.policy.limit.is_none() || node.state.lock().recipe().is_none() {
-                    self.evictable.fill(node, storage.clone());
-                }
-            }
-            self.evictable.fill(frame.node(output.value), storage);
-        }
+        step.outputs.iter().zip(outputs).for_each(|(output, storage)| self.fill_output(frame, output, storage));
         if !frame.owes_recipes {
             step.last_uses.iter().for_each(|value| frame.ops.nodes[value.index()] = None);
         }
         Ok(())
+    }
+
+    /// Gives an output, and its repeats, the storage that has been written.
+    pub(super) fn fill_output(&mut self, frame: &mut Frame, output: &Output, storage: Arc<Storage>) {
+        storage.epoch.store(self.epochs.current(), Relaxed);
+        for &repeat in &output.repeats {
+            // Shared storage could never be evicted, and a repeat with a recipe needs none.
+            let node = frame.node(repeat);
+            if self.policy.limit.is_none() || node.state.lock().recipe().is_none() {
+                self.evictable.fill(node, storage.clone());
+            }
+        }
+        self.evictable.fill(frame.node(output.value), storage);
     }
 
     /// The storage of `node`, which is uploaded or recomputed if need be.
@@ -151,8 +159,9 @@ impl Worker {
     }
 
     /// Copies a node's known value or waiting upload to the device.
-    fn upload(&mut self, node: &Arc<Node>, frame: Option<&Frame>) -> Result<Arc<Storage>> {
-        let storage = self.allocate(node.bytes(), frame)?;
+    pub(super) fn upload(&mut self, node: &Arc<Node>, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+        let storage =
+            self.allocate_by(|backend, budget| backend.allocate_upload(node.bytes(), budget), node.bytes(), frame)?;
         if let Some(lanes) = &node.known {
             let elements = lanes[..numel(&node.shape)].iter();
             let bytes: Vec<u8> =
@@ -168,22 +177,32 @@ impl Worker {
                 .upload(&*storage.memory, (**bytes).as_ref())
                 .inspect_err(|_| node.state.lock().history().upload = upload)?;
         }
+        storage.epoch.store(self.epochs.current(), Relaxed);
         self.evictable.fill(node, storage.clone());
         Ok(storage)
     }
 
-    /// Counted memory within the limit. It evicts, if that is allowed, until the bytes fit.
     fn allocate(&mut self, bytes: usize, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+        self.allocate_by(|backend, budget| backend.allocate(bytes, budget), bytes, frame)
+    }
+
+    /// Counted memory within the limit. It evicts, if that is allowed, until the bytes fit.
+    fn allocate_by(
+        &mut self,
+        allocate: impl Fn(&mut dyn Backend, usize) -> Result<Box<dyn Memory>>,
+        bytes: usize,
+        frame: Option<&Frame>,
+    ) -> Result<Arc<Storage>> {
         let budget = self.budget();
         loop {
             if self.bytes_in_use().saturating_add(bytes) <= budget {
-                match self.backend.allocate(bytes, budget) {
+                match allocate(&mut *self.backend, budget) {
                     Ok(memory) => return Ok(Storage::new(memory, &self.shared)),
                     Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                     Err(_) => {}
                 }
             }
-            if bytes > budget || !(self.forget_orphans() || self.evict_one(frame)) {
+            if bytes > budget || !(self.hot.shrink(0, 0) || self.forget_orphans() || self.evict_one(frame)) {
                 let (in_use, hardware) = (self.bytes_in_use(), self.shared.hardware);
                 let whose = if budget < self.capacity { "the memory limit" } else { "the size of the device" };
                 let hint = if self.policy.keeps_recipes {
@@ -201,7 +220,7 @@ impl Worker {
 }
 
 /// Whether nothing will read the node's present storage once its one hold is let go.
-fn is_last_reader(node: &Arc<Node>) -> bool {
+pub fn is_last_reader(node: &Arc<Node>) -> bool {
     let uses = node.uses();
     let is_spare = || !uses.is_in_recipe() || Arc::strong_count(node) == 1 || node.state.lock().recipe().is_some();
     !uses.has_handles() && uses.holds() == 1 && is_spare()
@@ -215,18 +234,11 @@ fn launch(
     outputs: &[Arc<Storage>],
     workspace: Option<&Storage>,
 ) -> Result<Option<Detached>> {
-    let graph = &frame.ops.graph;
-    let scalar = |source: &ScalarSource| match *source {
-        ScalarSource::Operand(scalar) => graph.scalar(scalar),
-        ScalarSource::Constant(bits) => bits,
-    };
-    let status = |value| frame.checks.iter().find(|(check, ..)| check == value).map(|(_, status, _)| &**status);
     let buffers: SmallVec<[&dyn Memory; 16]> =
         frame.pinned.iter().flatten().chain(outputs).map(|storage| &*storage.memory).collect();
-    let offsets: SmallVec<[usize; 16]> =
-        step.offsets.iter().map(|view| view.map_or(0, |view| graph.offset(view))).collect();
-    let scalars: SmallVec<[u64; 16]> = step.scalars.iter().map(scalar).collect();
-    let statuses: SmallVec<[&dyn Status; 2]> = step.checks.iter().filter_map(status).collect();
+    let offsets: SmallVec<[usize; 16]> = frame.offsets(step).collect();
+    let scalars: SmallVec<[u64; 16]> = frame.scalars(step).collect();
+    let statuses: SmallVec<[&dyn Status; 2]> = frame.statuses(step).collect();
     let workspace = workspace.map(|storage| &*storage.memory);
     let arguments =
         Arguments { buffers: &buffers, offsets: &offsets, scalars: &scalars, statuses: &statuses, workspace };

@@ -3,14 +3,15 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use latens_ir::backend::Status;
+use latens_ir::backend::{Download, Status};
 use latens_ir::{Error, ErrorKind, Result};
-use latens_plan::{Demand, Fusion, OpKind, Options, Step, ValueId};
+use latens_plan::{Demand, Fusion, OpKind, Options, ScalarSource, Step, ValueId};
 
 use super::Worker;
 use super::plans::Compiled;
 use crate::failure::{Check, Order};
 use crate::node::{Hold, Node};
+use crate::readback::Read;
 use crate::storage::Storage;
 use crate::window::{Guarded, Ops};
 
@@ -45,12 +46,14 @@ pub struct Frame {
     pub owes_recipes: bool,
     /// Whether a task may be left running, since no op here reads its result.
     pub may_detach: bool,
+    /// That of the window's read, if the launches have seen to it.
+    pub download: Option<Box<dyn Download>>,
 }
 
 impl Frame {
     pub fn new(ops: Ops, purpose: Purpose) -> Frame {
-        let (compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach) = Default::default();
-        Frame { ops, purpose, compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach }
+        let (compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach, download) = Default::default();
+        Frame { ops, purpose, compiled, next, fusion, pinned, checks, spliced, owes_recipes, may_detach, download }
     }
 
     pub fn remaining_steps(&self) -> &[Step] {
@@ -62,6 +65,22 @@ impl Frame {
         let structure = &self.ops.graph.structure;
         let new = || Hold::new(Node::new(structure.shape(value).into(), structure.op(value).dtype()));
         self.ops.nodes[value.index()].get_or_insert_with(new)
+    }
+
+    pub fn offsets(&self, step: &Step) -> impl Iterator<Item = usize> {
+        step.offsets.iter().map(|view| view.map_or(0, |view| self.ops.graph.offset(view)))
+    }
+
+    pub fn scalars(&self, step: &Step) -> impl Iterator<Item = u64> {
+        step.scalars.iter().map(|source| match *source {
+            ScalarSource::Operand(scalar) => self.ops.graph.scalar(scalar),
+            ScalarSource::Constant(bits) => bits,
+        })
+    }
+
+    pub fn statuses(&self, step: &Step) -> impl Iterator<Item = &dyn Status> {
+        let find = |value: &ValueId| self.checks.iter().find(|(check, ..)| check == value);
+        step.checks.iter().filter_map(find).map(|(_, status, _)| &**status)
     }
 
     /// Turns what the finished steps have made into inputs, so that the rest can be planned anew.
@@ -105,11 +124,12 @@ impl Frame {
 
 impl Worker {
     /// Runs a window's ops. The frame must then be [retired](Self::retire).
-    pub(super) fn run_ops(&mut self, ops: Ops, guards: Vec<Guarded>, may_detach: bool) -> Frame {
+    pub(super) fn run_ops(&mut self, ops: Ops, guards: Vec<Guarded>, may_detach: bool, read: Option<&Read>) -> Frame {
         let mut frame = Frame { may_detach, ..Frame::new(ops, Purpose::Recorded) };
         self.spread_taints(&mut frame, guards);
         self.splice_recipes(&mut frame);
-        while let Err(error) = self.run_frame(&mut frame) {
+        let is_done = self.run_whole(&mut frame, read);
+        while !is_done && let Err(error) = self.run_frame(&mut frame) {
             if !self.fuse_less(&mut frame, &error) {
                 self.fail_step(&mut frame, error);
             }

@@ -6,9 +6,11 @@ mod evict;
 mod execute;
 mod frame;
 mod orphans;
+mod overtake;
 mod parked;
 mod plans;
 mod recipes;
+mod replay;
 mod split;
 mod stalls;
 
@@ -19,7 +21,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
-use latens_ir::backend::{Backend, poll_until};
+use latens_ir::backend::{Backend, Download, poll_until};
 use latens_ir::{Result, err};
 
 use self::split::Part;
@@ -55,6 +57,8 @@ struct Worker {
     checks: checks::Watched,
     parked: VecDeque<parked::Parked>,
     stalls: stalls::Stalls,
+    epochs: overtake::Epochs,
+    hot: replay::Hot,
     /// The windows so far.
     windows: u64,
     /// The front that deferred ops expand into, and the windows that it closes.
@@ -108,6 +112,7 @@ impl Worker {
         let (sender, private_jobs) = unbounded();
         let private = (Device::with_front(&shared, sender, None), private_jobs);
         let (backlog, policy, plans, frames, evictable, checks, parked, stalls, windows) = Default::default();
+        let (epochs, hot) = Default::default();
         let capacity = backend.capacity();
         Worker {
             shared,
@@ -122,6 +127,8 @@ impl Worker {
             checks,
             parked,
             stalls,
+            epochs,
+            hot,
             windows,
             private,
         }
@@ -167,7 +174,7 @@ impl Worker {
     }
 
     fn run_window(&mut self, window: Window) {
-        let Window { policy, ops, guards, uploads, read, deferred, charge } = window;
+        let Window { policy, ops, guards, uploads, read, deferred, charge, work } = window;
         // Under a limit nothing runs ahead. And another device may be waiting for a stalled read.
         if self.stalls.is_busy() && (policy.limit.is_some() || uploads.iter().any(|node| node.is_transfer())) {
             self.finish_stalled();
@@ -179,7 +186,18 @@ impl Worker {
             uploads.into_iter().inspect(|node| self.receive_upload(node)).map(|node| Arc::downgrade(&node)).collect();
         let charge = Rc::new(charge);
         self.windows += 1;
-        self.run_or_stall(Part { window: self.windows, policy, ops, guards, read, _charge: charge.clone() }, uploads);
+        let mut part = Part { window: self.windows, policy, ops, guards, read, work, _charge: charge.clone() };
+        self.overtake(&mut part);
+        if self.is_heavy(&part) {
+            // What is uploaded before the heavy work can be read during it.
+            let is_unread = |node: &Arc<Node>| node.uses().holds() == 0;
+            uploads
+                .iter()
+                .filter_map(Weak::upgrade)
+                .filter(is_unread)
+                .for_each(|node| _ = self.upload_or_fail(&Hold::to(&node)));
+        }
+        self.run_or_stall(part, uploads);
         self.parked.extend(deferred.into_iter().map(|op| parked::Parked {
             op,
             policy,
@@ -189,12 +207,13 @@ impl Worker {
     }
 
     /// Does what follows a window's ops: its recipes, the uploads that no op needed, and its read.
-    fn conclude(&mut self, finished: Option<frame::Frame>, uploads: &[Weak<Node>], read: Option<Read>) {
+    fn conclude(&mut self, mut finished: Option<frame::Frame>, uploads: &[Weak<Node>], read: Option<Read>) {
+        let download = finished.as_mut().and_then(|frame| frame.download.take());
         let is_quick = uploads.is_empty() && read.as_ref().is_some_and(|read| read.node.is_resident());
         match (finished, read) {
             // The reader hears first, and the bookkeeping overlaps its wait for the device.
             (Some(frame), Some(read)) if is_quick => {
-                let (reply, shared) = (self.start_read(&read), self.shared.clone());
+                let (reply, shared) = (self.start_read(&read, download), self.shared.clone());
                 let _settling = shared.settling.lock();
                 read.answer(reply);
                 self.retire(frame);
@@ -203,7 +222,7 @@ impl Worker {
                 finished.into_iter().for_each(|frame| self.retire(frame));
                 uploads.iter().filter_map(Weak::upgrade).for_each(|node| _ = self.upload_or_fail(&Hold::to(&node)));
                 if let Some(read) = read {
-                    let reply = self.start_read(&read);
+                    let reply = self.start_read(&read, download);
                     read.answer(reply);
                 }
             }
@@ -212,20 +231,21 @@ impl Worker {
         self.checks.poll();
     }
 
-    fn start_read(&mut self, read: &Read) -> Reply {
+    /// `download` is the read's, if it is already under way.
+    fn start_read(&mut self, read: &Read, download: Option<Box<dyn Download>>) -> Reply {
         let (mut taint, shape) = (read.node.state.lock().taint.clone(), read.shape.clone());
-        let mut deliver = || -> Result<Delivery> {
+        let deliver = || -> Result<Delivery> {
             let storage = self.make_resident(&read.node)?;
             Ok(match read.range.clone() {
                 Some(range) => {
-                    let download = self.backend.download(&*storage.memory, range)?;
+                    let download = download.map_or_else(|| self.backend.download(&*storage.memory, range), Ok)?;
                     Delivery::Device(storage, download)
                 }
                 None => Delivery::Fence(self.backend.fence()?),
             })
         };
         // A failure here is the read's: the tensor may yet be readable, say under a higher limit.
-        let delivery = taint.failure().is_none().then(&mut deliver).transpose().unwrap_or_else(|error| {
+        let delivery = taint.failure().is_none().then(deliver).transpose().unwrap_or_else(|error| {
             taint = taint.join(&Taint::from(Check::failed(Order::next(), read.site, error)));
             None
         });

@@ -5,8 +5,10 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use latens_ir::Result;
 use latens_ir::backend::{Backend, Program};
+use latens_ir::task::Task;
 use latens_plan::{Plan, Structure, plan};
 
+use super::replay::Whole;
 use crate::stats::Counters;
 
 /// The ops in the plans of one generation. Two are kept, so a plan that is in use stays.
@@ -16,13 +18,17 @@ const PLAN_OVERHEAD: usize = 32;
 /// How many kernels are remembered, so that each is counted once.
 const COUNTED_KERNELS: usize = 1 << 16;
 
-#[derive(Default)]
 pub struct Compiled {
+    /// First, so that its graphs go before the programs that they launch.
+    pub whole: Option<Whole>,
     pub plan: Plan,
     /// Those of each step's tasks.
     pub programs: Vec<Vec<Result<Box<dyn Program>>>>,
     /// The bytes that the steps write.
     pub written_bytes: usize,
+    /// The weight of each step's task, and of all.
+    pub weights: Vec<u64>,
+    pub weight: u64,
 }
 
 #[derive(Default)]
@@ -62,8 +68,14 @@ impl Plans {
         let hashes = programs.iter().flatten().filter_map(|program| program.code_hash());
         counters.kernels_compiled.add(hashes.filter(|&hash| self.kernels.insert(hash)).count());
         let mut programs = programs.into_iter();
+        let programs: Vec<Vec<_>> =
+            plan.steps.iter().map(|step| programs.by_ref().take(step.tasks().count()).collect()).collect();
+        let weights: Vec<u64> = plan.steps.iter().map(|step| step.tasks().take(1).map(Task::weight).sum()).collect();
         Compiled {
-            programs: plan.steps.iter().map(|step| programs.by_ref().take(step.tasks().count()).collect()).collect(),
+            whole: Whole::new(structure, &plan, &programs),
+            weight: weights.iter().sum(),
+            weights,
+            programs,
             written_bytes: plan.steps.iter().flat_map(|step| &step.outputs).map(|out| structure.bytes(out.value)).sum(),
             plan,
         }

@@ -1,4 +1,4 @@
-//! Divides a window into the ops that can run now, and those that wait for a detached task.
+//! Divides a window into the ops that run now, and those that wait.
 
 use std::rc::Rc;
 
@@ -18,6 +18,7 @@ pub struct Part {
     pub ops: Ops,
     pub guards: Vec<Guarded>,
     pub read: Option<Read>,
+    pub work: u64,
     /// The window counts as queued until its last part has run.
     pub _charge: Rc<Option<Charge>>,
 }
@@ -36,6 +37,11 @@ impl Part {
         if waiting.next().is_none() && self.guards.iter().all(|guard| ready[guard.check.index()]) {
             return (std::mem::take(&mut self.ops), std::mem::take(&mut self.guards));
         }
+        self.take(&ready)
+    }
+
+    /// Takes out the `ready` ops, which must include what they read, but for the inputs.
+    pub fn take(&mut self, ready: &[bool]) -> (Ops, Vec<Guarded>) {
         if !ready.contains(&true) {
             return Default::default();
         }

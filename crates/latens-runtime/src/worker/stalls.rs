@@ -102,7 +102,7 @@ impl Stalls {
         }
     }
 
-    fn is_pending(&self, node: &Node) -> bool {
+    pub fn is_pending(&self, node: &Node) -> bool {
         self.is_busy() && self.pending.contains(&std::ptr::from_ref(node))
     }
 }
@@ -120,7 +120,7 @@ impl Worker {
                 false => (std::mem::take(&mut part.ops), std::mem::take(&mut part.guards)),
             };
             let is_made_later = |node: &Arc<Node>| part.made().any(|made| Arc::ptr_eq(made, node));
-            let finished = (ops.len() > 0).then(|| self.run_ops(ops, guards, splits));
+            let finished = (ops.len() > 0).then(|| self.run_ops(ops, guards, splits, part.read.as_ref()));
             let is_stalled =
                 part.read.as_ref().is_some_and(|read| self.stalls.is_pending(&read.node) || is_made_later(&read.node));
             self.conclude(finished, &std::mem::take(&mut uploads), part.read.take_if(|_| !is_stalled));

@@ -1,0 +1,142 @@
+//! A captured batch, and how its nodes are patched.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUgraphNode};
+use latens_ir::{Result, ensure};
+
+use crate::driver::{Gpu, Stream, call};
+
+/// Launches that have been recorded, and not run.
+pub struct Capture {
+    gpu: &'static Gpu,
+    raw: sys::CUgraph,
+}
+
+/// The node that `stream` would run next after, and how many its capture has in all.
+pub fn last_node(stream: &Stream) -> Result<(CUgraphNode, usize)> {
+    let (mut status, mut graph) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+    let (_entered, mut nodes, mut tails, mut total) = (stream.gpu.enter()?, std::ptr::null(), 0, 0);
+    // SAFETY: each call fills what it is given, and the list is the stream's until its next call.
+    unsafe {
+        call!(cuStreamGetCaptureInfo_v3(
+            stream.raw,
+            &mut status,
+            null_mut(),
+            &mut graph,
+            &mut nodes,
+            &mut std::ptr::null(),
+            &mut tails
+        ))?;
+        ensure!(
+            status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE,
+            Device,
+            "a capture was cut short"
+        );
+        call!(cuGraphGetNodes(graph, null_mut(), &mut total))?;
+        Ok((if tails == 1 { *nodes } else { null_mut() }, total))
+    }
+}
+
+/// The parameters of a kernel's node. They point into that node.
+fn parameters(node: CUgraphNode) -> Result<sys::CUDA_KERNEL_NODE_PARAMS> {
+    let mut parameters = std::mem::MaybeUninit::zeroed();
+    // SAFETY: the call fills them, or refuses a node of another kind.
+    unsafe { call!(cuGraphKernelNodeGetParams_v2(node, parameters.as_mut_ptr())).map(|()| parameters.assume_init()) }
+}
+
+impl Capture {
+    /// Records what `launch` puts on `stream`, and on the streams that it forks and joins.
+    pub fn of<T>(stream: &Stream, launch: impl FnOnce() -> Result<T>) -> Result<(Capture, T)> {
+        let (_entered, mut capture) = (stream.gpu.enter()?, Capture { gpu: stream.gpu, raw: null_mut() });
+        // SAFETY: the context is current, and the capture is ended whatever happens in it.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(stream.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            let outcome = launch();
+            call!(cuStreamEndCapture(stream.raw, &mut capture.raw)).and(outcome).map(|outcome| (capture, outcome))
+        }
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        if let (false, Ok(_entered)) = (self.raw.is_null(), self.gpu.enter()) {
+            // SAFETY: this is its last use.
+            unsafe { sys::cuGraphDestroy(self.raw) };
+        }
+    }
+}
+
+/// A capture that can be launched. A patch changes only later launches.
+pub struct Graph {
+    /// Its nodes name those of the executable graph.
+    capture: Capture,
+    raw: sys::CUgraphExec,
+}
+
+/// The node of a generated kernel, with the words that it has now.
+pub struct KernelNode {
+    node: CUgraphNode,
+    parameters: sys::CUDA_KERNEL_NODE_PARAMS,
+    words: Vec<u64>,
+}
+
+impl KernelNode {
+    /// The node that `stream` has just captured.
+    pub fn last(stream: &Stream, words: &[u64]) -> Result<KernelNode> {
+        let node = last_node(stream)?.0;
+        Ok(KernelNode { node, parameters: parameters(node)?, words: words.to_vec() })
+    }
+}
+
+impl Graph {
+    /// The context must be current, as it must for the other methods.
+    pub fn new(capture: Capture) -> Result<Graph> {
+        let mut raw = null_mut();
+        // SAFETY: the capture is whole.
+        unsafe { call!(cuGraphInstantiateWithFlags(&mut raw, capture.raw, 0))? };
+        Ok(Graph { capture, raw })
+    }
+
+    /// Gives a kernel these words, unless it has them.
+    pub fn set_words(&self, kernel: &mut KernelNode, words: &[u64]) -> Result<()> {
+        if kernel.words != words {
+            let mut argument = words.as_ptr().cast_mut().cast::<c_void>();
+            let parameters =
+                sys::CUDA_KERNEL_NODE_PARAMS { kernelParams: &mut argument, extra: null_mut(), ..kernel.parameters };
+            assert_eq!(kernel.words.len(), words.len());
+            // SAFETY: they are a whole argument, which the driver copies during the call.
+            unsafe { call!(cuGraphExecKernelNodeSetParams_v2(self.raw, kernel.node, &parameters))? };
+            kernel.words.copy_from_slice(words);
+        }
+        Ok(())
+    }
+
+    /// Gives a library's `node` the arguments with which `launch` calls the same kernel on `stream`.
+    pub fn set_call(&self, node: CUgraphNode, stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (_capture, (new, count)) = Capture::of(stream, || launch().and_then(|()| last_node(stream)))?;
+        ensure!(count == 1 && !node.is_null(), Device, "the call is more than one kernel");
+        let (old, new) = (parameters(node)?, parameters(new)?);
+        let shape = |of: &sys::CUDA_KERNEL_NODE_PARAMS| (of.func, of.kern, [of.gridDimX, of.gridDimY, of.gridDimZ]);
+        ensure!(shape(&old) == shape(&new), Device, "the call is now another kernel");
+        // SAFETY: they point into the capture, which is alive.
+        unsafe { call!(cuGraphExecKernelNodeSetParams_v2(self.raw, node, &new)) }
+    }
+
+    /// # Safety
+    /// Every address that its nodes lead to must be valid.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuGraphLaunch(self.raw, stream.raw)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.capture.gpu.enter() {
+            // SAFETY: this is its last use; the driver lets a running one finish.
+            unsafe { sys::cuGraphExecDestroy(self.raw) };
+        }
+    }
+}
