@@ -71,6 +71,66 @@ def round_trip(peer: Peer) -> Case | None:
     return None if peer.compiler else Case(lambda: sum((x + 1).item() for _ in range(500)), unit="us", scale=1e6 / 500)
 
 
+def branches(peer: Peer) -> Case | None:
+    ws = [peer.upload(w / 16) for w in normal(8, 256, 256)]
+
+    def chain(w: Array) -> Array:
+        return functools.reduce(lambda y, _: peer.xp.tanh(y @ w), range(50), w)
+
+    return None if peer.compiler else Case(lambda: [chain(w) for w in ws], calls=10)
+
+
+def iterated(step: Callable[[Array], tuple[Array, Array]], start: Array, peer: Peer) -> Case:
+    """A loop whose step gives the next state and a number to read."""
+    compiled = peer.compile(step)
+
+    def solve() -> Array:
+        state = start
+        for _ in range(200):
+            state, number = compiled(state)
+            float(number)
+        return state
+
+    return Case(solve, unit="us/iter", scale=1e6 / 200)
+
+
+def power_iteration(peer: Peer) -> Case:
+    a = peer.upload(abs(normal(1024, 1024)))
+
+    def step(v: Array) -> tuple[Array, Array]:
+        after = a @ v
+        after = after / peer.xp.linalg.norm(after)
+        return after, abs(after - v).max()
+
+    return iterated(step, peer.upload(np.ones(1024, np.float32)), peer)
+
+
+def k_means(peer: Peer) -> Case:
+    points = peer.upload(normal(16384, 8) + 20 * normal(16, 8, seed=1)[np.arange(16384) % 16])
+    classes = peer.upload(np.arange(16)[:, None])
+
+    def step(means: Array) -> tuple[Array, Array]:
+        distances = ((points[:, None] - means) ** 2).sum(2)
+        members = peer.xp.asarray(distances.argmin(1) == classes, dtype=points.dtype)
+        after = members @ points / members.sum(1, keepdims=True).clip(1)
+        return after, abs(after - means).max()
+
+    return iterated(step, points[:16], peer)
+
+
+def logistic(peer: Peer) -> Case:
+    xp, x = peer.xp, peer.upload(normal(8192, 128))
+    labels = peer.upload((normal(8192, 128) @ normal(128, seed=1) > 0).astype(np.float32))
+    sigmoid, zero = getattr(xp, "sigmoid", lambda z: 1 / (1 + xp.exp(-z))), xp.zeros_like(labels[0])
+
+    def step(w: Array) -> tuple[Array, Array]:
+        z = x @ w
+        loss = (xp.logaddexp(z, zero) - labels * z).mean()
+        return w - 0.5 * ((sigmoid(z) - labels) @ x / len(x) + 0.01 * w), loss
+
+    return iterated(step, x[0] * 0, peer)
+
+
 def gelu_chain(peer: Peer) -> Case:
     def gelu(x: Array, w: Array, b: Array) -> Array:
         h = x * w + b
@@ -182,6 +242,10 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "cg": cg,
     "small_ops": small_ops,
     "round_trip": round_trip,
+    "branches": branches,
+    "power_iteration": power_iteration,
+    "k_means": k_means,
+    "logistic": logistic,
     "gelu_chain": gelu_chain,
     "softmax": softmax,
     "sum_all": functools.partial(on_matrix, lambda x: x.sum(), 20),

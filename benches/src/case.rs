@@ -10,6 +10,26 @@ const RUNS: usize = 5;
 
 type Check = Box<dyn Fn(&[f64]) -> bool>;
 
+/// How one length of a workload is changed from the usual.
+#[derive(Clone, Copy, Debug)]
+pub enum Size {
+    Usual,
+    OneMore,
+    OneFewer,
+    AThird,
+}
+
+impl Size {
+    pub fn of(self, len: usize) -> usize {
+        match self {
+            Self::Usual => len,
+            Self::OneMore => len + 1,
+            Self::OneFewer => len - 1,
+            Self::AThird => len / 3,
+        }
+    }
+}
+
 /// A workload whose inputs are ready.
 pub struct Case {
     call: Box<dyn FnMut() -> Result<Tensor>>,
@@ -19,11 +39,13 @@ pub struct Case {
     calls: usize,
     /// The unit, and how many of it a call that takes a second comes to.
     unit: (&'static str, f64),
+    /// What its time should be in proportion to: its elements, or its multiplications.
+    amount: usize,
 }
 
 impl Case {
     pub fn new(call: impl FnMut() -> Result<Tensor> + 'static, check: impl Fn(&[f64]) -> bool + 'static) -> Case {
-        Case { call: Box::new(call), check: Box::new(check), calls: 1, unit: ("ms", 1e3) }
+        Case { call: Box::new(call), check: Box::new(check), calls: 1, unit: ("ms", 1e3), amount: 1 }
     }
 
     /// Times this many calls at once on a GPU, so that the final wait counts for little.
@@ -36,23 +58,34 @@ impl Case {
         Case { unit: (unit, 1e6 / parts as f64), ..self }
     }
 
-    pub fn measure(mut self, device: &Device, first_call_only: bool) -> Result<String> {
+    pub fn over(self, amount: usize) -> Case {
+        Case { amount, ..self }
+    }
+
+    /// The seconds for each of its `amount`, and a report.
+    pub fn measure(mut self, device: &Device, first_call_only: bool) -> Result<(f64, String)> {
         device.sync()?;
         let (first, result) = self.run(device, 1)?;
         if first_call_only {
-            return Ok(format!("first call {:.1} ms", first * 1e3));
+            return Ok((first, format!("first call {:.1} ms", first * 1e3)));
         }
         if !(self.check)(&doubles(&result)?) {
             return Err(Error::other("the result does not match its reference"));
         }
         drop(result);
-        let before = device.stats().kernels_launched;
+        let before = device.stats();
         let mut times =
             (0..WARM_UPS + RUNS).map(|_| Ok(self.run(device, self.calls)?.0)).collect::<Result<Vec<_>>>()?;
-        let kernels = (device.stats().kernels_launched - before) / (times.len() * self.calls) as u64;
+        let (after, calls) = (device.stats(), (times.len() * self.calls) as f64);
+        let kernels = (after.kernels_launched - before.kernels_launched) as f64 / calls;
+        let graphs = (after.graph_replays - before.graph_replays) as f64 / calls;
         times[WARM_UPS..].sort_by(f64::total_cmp);
         let (median, (unit, scale)) = (times[WARM_UPS + RUNS / 2] / self.calls as f64, self.unit);
-        Ok(format!("{:10.3} {unit:8} first call {:7.1} ms, {kernels} kernels a call", median * scale, first * 1e3))
+        let (time, first) = (median * scale, first * 1e3);
+        let report = format!(
+            "{time:10.3} {unit:8} first call {first:7.1} ms; a call has {kernels:.0} kernels, {graphs:.0} graphs"
+        );
+        Ok((median / self.amount as f64, report))
     }
 
     /// Each result is held while its window closes, so every one is really written.

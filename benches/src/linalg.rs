@@ -3,14 +3,14 @@
 use latens::ndarray::{Array3, s};
 use latens::{DType, Device, Result, Tensor};
 
-use crate::case::{Case, doubles, normal};
+use crate::case::{Case, Size, doubles, normal};
 
 /// The columns of each result that are checked on the host.
-const CHECKED: usize = 32;
+const CHECKED: usize = 20;
 
 /// Both factors. The last matrix is checked in f64, to the accuracy that the tests ask for.
-pub fn polar(shape: [usize; 3], dtype: DType, device: &Device) -> Result<Case> {
-    let [batch, m, n] = shape;
+pub fn polar(shape: [usize; 3], dtype: DType, device: &Device, size: Size) -> Result<Case> {
+    let [batch, m, n] = [shape[0], size.of(shape[1]), size.of(shape[2])];
     let orthonormal = |rows, seed| normal(&[batch, rows, n], DType::F64, seed, device)?.0.qr().map(|qr| qr.q);
     let values = (Tensor::arange(0..n, DType::F64, device)? * (-1e4_f64.ln() / (n - 1) as f64)).exp()?;
     let a = (orthonormal(m, 0)? * values).matmul(&orthonormal(n, 1)?)?.cast(dtype)?;
@@ -33,5 +33,5 @@ pub fn polar(shape: [usize; 3], dtype: DType, device: &Device) -> Result<Case> {
         a.device().flush();
         Ok(polar.h)
     };
-    Ok(Case::new(factors, check))
+    Ok(Case::new(factors, check).over(m * n * n))
 }

@@ -9,34 +9,35 @@ use latens::ndarray::{Array1, Array2};
 use latens::random::{Distribution::Integers, Rng};
 use latens::{DType, Device, Result, Tensor};
 
-use crate::case::{Case, agrees, doubles, normal};
+use crate::case::{Case, Size, agrees, doubles, normal};
 
-pub fn cg(device: &Device) -> Result<Case> {
-    const N: usize = 2000;
+pub fn cg(device: &Device, size: Size) -> Result<Case> {
+    let n = size.of(2000);
     let iterations = if device.is_cuda() { 500 } else { 200 };
     let mut rng = Rng::new(0);
     let mut draw = |shape: &[usize]| rng.sample(Integers { low: -50, high: 50 }, shape, DType::F64, device);
-    let m = draw(&[N, N])?;
+    let m = draw(&[n, n])?;
     let a = m.matmul(&m.transpose(0, 1)?)?;
-    let b = a.matmul(&draw(&[N])?)?;
+    let b = a.matmul(&draw(&[n])?)?;
     let (host_a, host_b) =
-        (Array2::from_shape_vec([N, N], doubles(&a)?).expect("A is square"), Array1::from(doubles(&b)?));
+        (Array2::from_shape_vec([n, n], doubles(&a)?).expect("A is square"), Array1::from(doubles(&b)?));
     let check = move |x: &[f64]| {
         let residual = &host_b - host_a.dot(&Array1::from(x.to_vec()));
         residual.dot(&residual).sqrt() < 1e-3 * host_b.dot(&host_b).sqrt()
     };
     Ok(Case::new(move || Ok(solver::conjugate_gradient(&a, &b, 0.0, iterations)?.0), check)
-        .micros("us/iter", iterations))
+        .micros("us/iter", iterations)
+        .over(n * n))
 }
 
-pub fn cg_drop_enabled(device: &Device) -> Result<Case> {
+pub fn cg_drop_enabled(device: &Device, size: Size) -> Result<Case> {
     device.set_drop_enabled(true);
-    cg(device)
+    cg(device, size)
 }
 
-pub fn small_ops(device: &Device) -> Result<Case> {
+pub fn small_ops(device: &Device, size: Size) -> Result<Case> {
     const OPS: usize = 10_000;
-    let (start, host) = normal(&[1024], DType::F32, 0, device)?;
+    let (start, host) = normal(&[size.of(1024)], DType::F32, 0, device)?;
     let chain = move || {
         let mut x = start.clone();
         for _ in 0..OPS / 2 {
@@ -49,7 +50,7 @@ pub fn small_ops(device: &Device) -> Result<Case> {
     Ok(Case::new(chain, move |result| agrees(result, 100, 0.0, &expected)).micros("us/op", OPS))
 }
 
-pub fn round_trip(device: &Device) -> Result<Case> {
+pub fn round_trip(device: &Device, _: Size) -> Result<Case> {
     const TRIPS: usize = 500;
     // A sum is on the device alone, so the host cannot do the addition.
     let x = Tensor::ones([16], DType::F32, device)?.sum(..)?;
@@ -61,10 +62,31 @@ pub fn round_trip(device: &Device) -> Result<Case> {
     Ok(Case::new(trips, |total| total == [17.0 * TRIPS as f64]).micros("us", TRIPS))
 }
 
+/// Eight chains, written one after another.
+pub fn branches(device: &Device, size: Size) -> Result<Case> {
+    const STEPS: usize = 50;
+    let n = size.of(256);
+    let (ws, host) = normal(&[8, n, n], DType::F32, 0, device)?;
+    let ws = ws.unstack(0)?.iter().map(|w| w / 16).collect::<Vec<_>>();
+    let chains = move || {
+        let chain = |w: &Tensor| (0..STEPS).try_fold(w.clone(), |y, _| y.matmul(w)?.tanh());
+        let mut ys = ws.iter().map(chain).collect::<Result<Vec<_>>>()?;
+        // All eight are held as the window closes.
+        ws[0].device().flush();
+        Ok(ys.swap_remove(0))
+    };
+    let w = Array2::from_shape_vec([n, n], host[..n * n].to_vec()).expect("W is square") / 16.0;
+    let row = (0..STEPS).fold(w.row(0).to_owned(), |y, _| y.dot(&w).mapv(f64::tanh));
+    let peak = row.fold(0.0_f64, |peak, y| peak.max(y.abs()));
+    let check = move |y: &[f64]| row.iter().zip(y).all(|(want, got)| (want - got).abs() <= 1e-3 * peak);
+    Ok(Case::new(chains, check).calls(10, device).over(n * n * n))
+}
+
 /// With `share`, the limit is that part of the free run's peak, and the bits must be that run's.
-pub fn recompute(share: Option<f64>, device: &Device) -> Result<Case> {
+pub fn recompute(share: Option<f64>, device: &Device, size: Size) -> Result<Case> {
     const LAYERS: usize = 64;
     let (rows, width) = if device.is_cuda() { (16384, 1024) } else { (2048, 256) };
+    let rows = size.of(rows);
     let inputs = |device: &Device| -> Result<_> {
         let w = normal(&[width, width], DType::F32, 1, device)?.0 / (width as f64).sqrt();
         w.wait()?;
@@ -80,7 +102,7 @@ pub fn recompute(share: Option<f64>, device: &Device) -> Result<Case> {
     device.set_drop_enabled(share.is_some());
     device.set_memory_limit(share.map(|share| (share * peak as f64) as u64));
     let check = move |result: &[f64]| result == reference && agrees(&result[..width], width, 1e-4, |at| first_row[at]);
-    Ok(Case::new(move || chain::forward_and_back(&x, &w, LAYERS), check))
+    Ok(Case::new(move || chain::forward_and_back(&x, &w, LAYERS), check).over(rows))
 }
 
 fn first_row_on_host(x: &[f64], w: Vec<f64>, layers: usize) -> Array1<f64> {
