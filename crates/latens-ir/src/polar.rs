@@ -24,7 +24,7 @@ const MAX_STEPS: usize = 200;
 /// A stack of row-major matrices on a [`Workbench`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
-    /// The operand, which is only read.
+    /// The operand, which is only read, and not after the spare has been written.
     Input,
     /// The result.
     Output,

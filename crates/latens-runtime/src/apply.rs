@@ -7,8 +7,9 @@ use latens_plan::Operand;
 use smallvec::SmallVec;
 
 use crate::device::Device;
+use crate::level::AsyncLevel;
 use crate::recorder::NewOp;
-use crate::value::{Placed, Value};
+use crate::value::{Placed, Source, Value};
 use crate::window::NodeOperand;
 
 /// An operand of a primitive.
@@ -74,6 +75,25 @@ impl Value {
         };
         let op = NewOp { primitive, compute, shape, operands: &operands[..inputs.len()], guard };
         Value::recorded(device, || device.admit().op(op))
+    }
+
+    /// Makes this the result of `op` on itself and `other`, if that can be recorded with no new node: a
+    /// chain of ops on a temporary then allocates nothing. `op` must work in this dtype, and give it.
+    #[inline]
+    pub fn try_update(&mut self, op: MapOp, other: Input, is_first: bool) -> bool {
+        let Source::Placed(Placed { node, view: None }) = &self.source else { return false };
+        let other = match other {
+            Input::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
+            Input::Literal(bits, dtype) => Operand::Literal(bits, dtype),
+            Input::Value(value) => match value.seen().filter(|_| value.device == self.device) {
+                Some(placed) if node.shape.ends_with(placed.shape()) => operand(placed, true),
+                _ => return false,
+            },
+        };
+        let own = Operand::Value(&**node, None);
+        node.is_unshared()
+            && self.device.async_level() != AsyncLevel::Sync
+            && self.device.admit().map_over(node, op, &if is_first { [own, other] } else { [other, own] })
     }
 
     /// The same elements, row-major in a node of their own.

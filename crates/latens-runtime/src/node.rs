@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use latens_cpu::HostLanes;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Dims, Layout, Primitive, Site};
-use latens_plan::{Operand, ValueId};
+use latens_plan::Operand;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -23,8 +23,8 @@ pub struct Node {
     pub dtype: DType,
     /// The elements of a tiny array made from host data.
     pub known: Option<Box<HostLanes>>,
-    /// Its place in the window that recorded it.
-    pub origin: Option<ValueId>,
+    /// Its place in the window that recorded it. Only that window can tell whether it was the one.
+    pub origin: AtomicU16,
     /// Its place in the last window that took it as an input. It is only a hint.
     pub last_input: AtomicU16,
     /// See [`Uses`].
@@ -140,8 +140,8 @@ impl Uses {
 impl Node {
     #[inline]
     pub fn new(shape: Dims, dtype: DType) -> Node {
-        let (last_input, uses, state) = Default::default();
-        Node { shape, dtype, known: None, origin: None, last_input, uses, state }
+        let (origin, last_input, uses, state) = Default::default();
+        Node { shape, dtype, known: None, origin, last_input, uses, state }
     }
 
     pub fn bytes(&self) -> usize {
@@ -161,6 +161,12 @@ impl Node {
     pub fn is_transfer(&self) -> bool {
         let state = self.state.lock();
         state.history.iter().flat_map(|history| &history.upload).any(|upload| matches!(upload.from, Origin::Device(_)))
+    }
+
+    /// Whether one handle and one hold are all that there is of it.
+    #[inline]
+    pub fn is_unshared(self: &Arc<Self>) -> bool {
+        self.uses().0 == HANDLE + HOLD && Arc::strong_count(self) == 2 && Arc::weak_count(self) == 0
     }
 
     pub fn mark_in_recipe(&self) {

@@ -4,11 +4,12 @@
 //! the same windows over and over, and so the same plans. Hard limits close it anywhere.
 
 use std::panic::Location;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use crossbeam_channel::Sender;
 use latens_ir::layout::numel;
-use latens_ir::{DType, Dims, Layout, Primitive, ReduceOp, Site};
+use latens_ir::{DType, Dims, Layout, MapOp, Primitive, ReduceOp, Site};
 use latens_plan::{Demand, OpKind, Operand};
 
 use crate::call;
@@ -110,7 +111,7 @@ impl Recorder {
             self.window.guards.push(Guarded { check, guarded: value, order: Order::next(), describe });
         }
         let mut node = Node::new(op.shape, op.primitive.result_dtype(op.compute));
-        node.origin = Some(value);
+        *node.origin.get_mut() = value.index() as u16;
         let handle = Handle::new(node);
         ops.nodes[value.index()] = Some(Hold::to(&handle));
         self.work = self.work.saturating_add(work);
@@ -122,6 +123,23 @@ impl Recorder {
         let is_heavy = is_product || matches!(op.primitive, Primitive::Factor(_));
         self.end_entry(is_heavy && self.work >= 2 * self.soft_work);
         handle
+    }
+
+    /// Records a map whose result is to be `node`, one of its operands, if the caller's is the only handle
+    /// to that and this window makes it. The old value is then just a step on the way.
+    #[inline]
+    pub fn map_over(&mut self, node: &Arc<Node>, op: MapOp, operands: &[NodeOperand]) -> bool {
+        // The window must not close before the node has moved.
+        let has_room = self.entries < SOFT_OPS && self.work < self.soft_work;
+        let Some(old) = self.window.ops.made_here(node).filter(|_| has_room && node.is_unshared()) else {
+            return false;
+        };
+        let (site, ops) = (self.begin_entry(), &mut self.window.ops);
+        let new = ops.record(OpKind::Primitive(Primitive::Map(op)), node.dtype, &node.shape, operands, site);
+        ops.nodes.swap(old.index(), new.index());
+        node.origin.store(new.index() as u16, Relaxed);
+        self.work += numel(&node.shape) as u64;
+        true
     }
 
     pub fn upload(&mut self, node: &Arc<Node>) {

@@ -93,7 +93,8 @@ impl Ops {
     /// The place of a node that this window makes.
     #[inline]
     pub fn made_here(&self, node: &Arc<Node>) -> Option<ValueId> {
-        node.origin.filter(|&value| self.is_at(node, value))
+        let value = ValueId::new(node.origin.load(Relaxed).into());
+        (self.is_at(node, value) && self.graph.structure.op(value).kind != OpKind::Input).then_some(value)
     }
 
     #[inline]

@@ -38,6 +38,8 @@ pub struct Body<'a> {
     motions: Vec<Motion>,
     late: Vec<bool>,
     row_len: String,
+    /// The blocks of random words that have been made: their access, stream and size of word.
+    blocks: Vec<(usize, [Register; 3], usize)>,
 }
 
 impl<'a> Body<'a> {
@@ -50,7 +52,7 @@ impl<'a> Body<'a> {
         let mut out = Writer::new(reach);
         let (row_len, backwards) = (out.count(kernel.row_len()), out.word(Word::Backwards));
         emit!(out, "const u32 block = {backwards} ? gridDim.x - 1 - blockIdx.x : blockIdx.x;");
-        Body { kernel, out, share, motions: Vec::new(), late: kernel.after_reduction(), row_len }
+        Body { kernel, out, share, motions: Vec::new(), late: kernel.after_reduction(), row_len, blocks: Vec::new() }
     }
 
     /// Declares `first`, `left` and `full` for the share that starts at column `first`.
@@ -162,8 +164,9 @@ impl<'a> Body<'a> {
                 emit!(self.out, "const {} r{at} = {};", type_of(dtype), fetch(&format!("base{access}")));
             }
             Action::Random { access, .. } => {
-                let start = self.out.word(Word::Offset(access));
-                let word = self.random_word(at, &format!("({start} + base{access})"), None);
+                let position = format!("({} + base{access})", self.out.word(Word::Offset(access)));
+                let block = philox(self.random_stream(at), &format!("{position} / {}", 16 / dtype.size()));
+                let word = self.random_word(at, &block, &position);
                 emit!(self.out, "const {} r{at} = {word};", type_of(dtype));
             }
             Action::Gather { access, .. } => {
@@ -241,41 +244,58 @@ impl<'a> Body<'a> {
         emit!(self.out, "}}");
     }
 
-    /// Random words touch no memory, so they need no bounds, and the compiler can see which are equal.
+    /// Random words touch no memory, so they need no bounds. Neighbours share their blocks, as do the
+    /// kinds of word of one draw, which lets the compiler see which values are equal.
     fn random_share(&mut self, at: Register, access: usize) {
         let (Share { groups, width, .. }, start) = (self.share, self.out.word(Word::Offset(access)));
-        emit!(self.out, "{} r{at}[{}];", type_of(self.kernel.instructions[at].dtype), self.size());
-        let word = match self.motions[access] {
-            Motion::Packed if width == VECTOR => {
-                self.random_word(at, &format!("({start} + at{access}(first + step(g * {width})))"), Some("v"))
-            }
-            _ => self.random_word(at, &format!("({start} + at{access}(first + step(g * {width} + v)))"), None),
+        let (stream, size) = (self.random_stream(at), self.kernel.instructions[at].dtype.size());
+        let is_packed = width == VECTOR && matches!(self.motions[access], Motion::Packed);
+        let (per_block, apart) = (16 / size, if is_packed { 16 / size } else { 1 });
+        let known = self.blocks.iter().position(|known| *known == (access, stream, size));
+        let number = known.unwrap_or(self.blocks.len());
+        let position = match is_packed {
+            true => format!("({start} + at{access}(first + step(e / {width} * {width})))"),
+            false => format!("({start} + at{access}(first + step(e)))"),
         };
-        emit!(self.out, "UNROLLED(g, {groups}) UNROLLED(v, {width}) r{at}[g * {width} + v] = {word};");
+        // A bool says only which of a pair its element is, and needs no block.
+        if known.is_none() && size > 1 {
+            self.blocks.push((access, stream, size));
+            let further = if is_packed { format!("e % {width} / {per_block}") } else { "0".into() };
+            let block = philox(stream, &format!("{position} / {per_block} + {further}"));
+            emit!(self.out, "uint4 blocks{number}[{}];", groups * width / apart);
+            emit!(
+                self.out,
+                "UNROLLED(b, {}) {{ const int e = b * {apart}; blocks{number}[b] = {block}; }}",
+                groups * width / apart
+            );
+        }
+        let word =
+            self.random_word(at, &format!("blocks{number}[e / {apart}]"), if is_packed { "e" } else { &position });
+        emit!(self.out, "{} r{at}[{}];", type_of(self.kernel.instructions[at].dtype), self.size());
+        emit!(self.out, "UNROLLED(e, {}) r{at}[e] = {word};", self.size());
     }
 
-    /// The random word for `position`, or for `further` past a position that starts a block.
-    fn random_word(&mut self, at: Register, position: &str, further: Option<&str>) -> String {
-        let Instruction { action: Action::Random { word, stream: [key, draw, first], .. }, dtype, .. } =
-            self.kernel.instructions[at]
-        else {
-            unreachable!("it is a random word")
-        };
+    /// The registers with the key, the draw and the first block of a random word.
+    fn random_stream(&mut self, at: Register) -> [Register; 3] {
         if !self.out.definitions.contains(RANDOM) {
             self.out.definitions += RANDOM;
         }
-        let per_block = 16 / dtype.size();
-        let (block, own) = match further {
-            Some(further) => (format!("{position} / {per_block} + {further} / {per_block}"), further),
-            None => (format!("{position} / {per_block}"), position),
+        let Action::Random { stream, .. } = self.kernel.instructions[at].action else { unreachable!("it is random") };
+        stream
+    }
+
+    /// The word in `block` for the element at `position`, or at any that is a whole number of blocks away.
+    fn random_word(&self, at: Register, block: &str, position: &str) -> String {
+        let Instruction { action: Action::Random { word, .. }, dtype, .. } = self.kernel.instructions[at] else {
+            unreachable!("it is random")
         };
         let number = match word {
-            RandomWord::Own => own.to_owned(),
-            RandomWord::First => format!("({own} & ~1)"),
-            RandomWord::Second => format!("({own} | 1)"),
-            RandomWord::IsSecond => return format!("{own} & 1"),
+            RandomWord::Own => position.to_owned(),
+            RandomWord::First => format!("({position} & ~1)"),
+            RandomWord::Second => format!("({position} | 1)"),
+            RandomWord::IsSecond => return format!("{position} & 1"),
         };
-        format!("word_of<{}>(philox(r{key}, r{draw}, r{first} + {block}), {number} % {per_block})", type_of(dtype))
+        format!("word_of<{}>({block}, {number} % {})", type_of(dtype), 16 / dtype.size())
     }
 
     /// The offset of neighbour `v` in the group at `column`.
@@ -363,4 +383,8 @@ pub fn can_pack(kernel: &Kernel, access: &Access, width: usize) -> bool {
 /// Whether an offset is a multiple of the flat index.
 fn is_linear(dims: &[usize], strides: &[isize]) -> bool {
     Layout { shape: dims.into(), strides: strides.into(), offset: 0 }.runs().len() <= 1
+}
+
+fn philox([key, draw, first]: [Register; 3], block: &str) -> String {
+    format!("philox(r{key}, r{draw}, r{first} + {block})")
 }

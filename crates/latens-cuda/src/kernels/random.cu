@@ -1,5 +1,4 @@
-// Philox 4x32-10. Calls for the same block are merged by the compiler, so a thread that takes a whole
-// block makes it once.
+// Philox 4x32-10.
 
 // The low and high halves of a product. From C++ the compiler makes a 64-bit one, with an extra add.
 INLINE uint2 multiply(u32 a, u32 b) {

@@ -29,6 +29,30 @@ pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; 
     call(name, || record(op, &arguments))
 }
 
+/// Tries to make `tensor` the result of an operator on itself and `other`, in the quick way that a
+/// temporary allows. Whatever is unusual is left to [`map`].
+#[track_caller]
+#[inline]
+pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
+    let dtype = tensor.dtype();
+    let input = match other {
+        Argument::Tensor(other) if other.dtype() == dtype => Input::Value(&other.0),
+        Argument::Scalar(number)
+            if let Some(bits) = number.encode(dtype).filter(|_| number.promote(dtype) == dtype) =>
+        {
+            scalar(bits, dtype)
+        }
+        _ => return false,
+    };
+    op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
+        && call(op.name(), || Ok(tensor.0.try_update(op, input, is_first))).is_ok_and(|is_done| is_done)
+}
+
+#[inline]
+fn scalar(bits: u64, dtype: DType) -> Input<'static> {
+    if LITERALS.get() { Input::Literal(bits, dtype) } else { Input::Scalar(bits, dtype) }
+}
+
 fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     let first = arguments.iter().find_map(|argument| argument.tensor()).expect("one operand is a tensor");
     let (mut tensors, mut count) = ([first; 3], 0);
@@ -40,8 +64,7 @@ fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     for (input, argument) in inputs.iter_mut().zip(arguments) {
         *input = match *argument {
             Argument::Tensor(tensor) => Input::Value(&tensor.0),
-            Argument::Scalar(number) if LITERALS.get() => Input::Literal(encode(number, compute)?, compute),
-            Argument::Scalar(number) => Input::Scalar(encode(number, compute)?, compute),
+            Argument::Scalar(number) => scalar(encode(number, compute)?, compute),
         };
     }
     if is_known {

@@ -8,7 +8,7 @@ use std::ops::{
 use latens_ir::{MapOp, Number};
 use latens_runtime::Value;
 
-use super::map::{map, promote};
+use super::map::{map, promote, try_update};
 use crate::args::Argument;
 use crate::{Operand, Tensor};
 
@@ -21,43 +21,69 @@ fn operator<const N: usize>(op: MapOp, tensor: &Tensor, arguments: [Argument; N]
     })
 }
 
+/// Replaces `tensor` by the result of `op` on it and `other`.
+#[track_caller]
+#[inline]
+fn update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) {
+    if !try_update(tensor, op, other, is_first) {
+        let own = Argument::Tensor(tensor);
+        *tensor = operator(op, tensor, if is_first { [own, other] } else { [other, own] });
+    }
+}
+
 macro_rules! binary {
     ($($op:ident: $Trait:ident $method:ident, $Assign:ident $assign:ident;)*) => {$(
-        binary!(@tensor $op, $Trait, $method, Tensor);
-        binary!(@tensor $op, $Trait, $method, &Tensor);
-
         impl<R: Operand> $Assign<R> for Tensor {
             #[track_caller]
             #[inline]
             fn $assign(&mut self, right: R) {
-                *self = $Trait::$method(&*self, right);
+                update(self, MapOp::$op, right.argument(), true);
             }
         }
-    )*};
-    (@tensor $op:ident, $Trait:ident, $method:ident, $T:ty) => {
-        impl<R: Operand> $Trait<R> for $T {
+
+        impl<R: Operand> $Trait<R> for Tensor {
+            type Output = Tensor;
+
+            #[track_caller]
+            #[inline]
+            fn $method(mut self, right: R) -> Tensor {
+                self.$assign(right);
+                self
+            }
+        }
+
+        impl<R: Operand> $Trait<R> for &Tensor {
             type Output = Tensor;
 
             #[track_caller]
             #[inline]
             fn $method(self, right: R) -> Tensor {
-                let left: &Tensor = &self;
-                operator(MapOp::$op, left, [Argument::Tensor(left), right.argument()])
+                operator(MapOp::$op, self, [Argument::Tensor(self), right.argument()])
             }
         }
 
         // Any more types on the left would make `(2.0 * &x).exp()` ambiguous.
-        binary!(@scalar $op, $Trait, $method, $T, f64, Float);
-        binary!(@scalar $op, $Trait, $method, $T, i64, Integer);
-    };
-    (@scalar $op:ident, $Trait:ident, $method:ident, $T:ty, $Left:ty, $kind:ident) => {
-        impl $Trait<$T> for $Left {
+        binary!(@scalar $op, $Trait, $method, f64, Float);
+        binary!(@scalar $op, $Trait, $method, i64, Integer);
+    )*};
+    (@scalar $op:ident, $Trait:ident, $method:ident, $Left:ty, $kind:ident) => {
+        impl $Trait<Tensor> for $Left {
             type Output = Tensor;
 
             #[track_caller]
             #[inline]
-            fn $method(self, right: $T) -> Tensor {
-                let right: &Tensor = &right;
+            fn $method(self, mut right: Tensor) -> Tensor {
+                update(&mut right, MapOp::$op, Argument::Scalar(Number::$kind(self.into())), false);
+                right
+            }
+        }
+
+        impl $Trait<&Tensor> for $Left {
+            type Output = Tensor;
+
+            #[track_caller]
+            #[inline]
+            fn $method(self, right: &Tensor) -> Tensor {
                 operator(MapOp::$op, right, [Argument::Scalar(Number::$kind(self.into())), Argument::Tensor(right)])
             }
         }
