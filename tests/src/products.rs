@@ -37,6 +37,18 @@ fn products_agree_with_ndarray_in_every_dtype_and_layout() -> Result<()> {
 }
 
 #[test]
+fn long_ragged_products_of_half_floats_are_exact_on_small_integers() -> Result<()> {
+    let device = device();
+    let whole = |shape: &[usize], seed| noise(shape, DType::F32, seed, &device)?.round();
+    let (a, b) = (whole(&[2, 513, 520], 0)?, whole(&[517, 520], 1)?.matrix_transpose()?);
+    let product = a.cast(DType::F16)?.matmul(&b.cast(DType::F16)?)?;
+    let host = |x: &Tensor| x.to_ndarray::<f32>().map(|x| x.into_dimensionality::<Ix2>().unwrap());
+    let expected = host(&a.reshape([1026, 520])?)?.dot(&host(&b)?);
+    assert!(product.shape()? == [2, 513, 517] && host(&product.cast(DType::F32)?.reshape([1026, 517])?)? == expected);
+    Ok(())
+}
+
+#[test]
 fn batches_broadcast() -> Result<()> {
     everywhere(|device| {
         for dtype in [DType::I32, DType::F32] {

@@ -5,7 +5,7 @@
 //! go round in a short cycle, so a plan may have a few graphs, for different addresses of those calls.
 
 use std::any::Any;
-use std::ptr::null_mut;
+use std::collections::VecDeque;
 
 use cudarc::driver::sys::CUgraphNode;
 use latens_ir::Result;
@@ -13,7 +13,7 @@ use latens_ir::backend::{Batch, Launch, Ran};
 use smallvec::SmallVec;
 
 use crate::blas::Product;
-use crate::graph::{Capture, Graph, KernelNode, last_node};
+use crate::graph::{Capture, Graph, KernelNode, call_nodes};
 use crate::lanes::{FORKED, Lanes, MAIN};
 use crate::launch::Kernels;
 use crate::mailbox::{self, Letter, Post};
@@ -22,6 +22,8 @@ use crate::mailbox::{self, Letter, Post};
 const MAX_GRAPHS: usize = 4;
 /// After this many failures to capture or patch, a plan is launched kernel by kernel.
 const MAX_FAILURES: usize = 8;
+
+type Addresses = SmallVec<[[u64; 3]; 8]>;
 
 enum Work<'a> {
     Nothing,
@@ -40,6 +42,8 @@ fn work<'a>(launch: &Launch<'a>) -> Work<'a> {
 struct Replays {
     graphs: Vec<Replay>,
     failures: usize,
+    /// The library calls' addresses in the last runs that had no graph of their own.
+    misses: VecDeque<Addresses>,
 }
 
 struct Replay {
@@ -47,8 +51,8 @@ struct Replay {
     /// Those of its launches. Which copies a plan needs can change from run to run.
     programs: Vec<*const ()>,
     kernels: Vec<KernelNode>,
-    /// The node of each library call, or null if it has several, and its addresses.
-    calls: Vec<(CUgraphNode, [u64; 3])>,
+    /// The nodes of each library call, or none if it cannot be patched, and its addresses.
+    calls: Vec<(Vec<CUgraphNode>, [u64; 3])>,
 }
 
 struct Runner<'a> {
@@ -116,21 +120,27 @@ impl Runner<'_> {
         let addresses = |launch: &Launch| {
             if let Work::Library(product) = work(launch) { Some(product.addresses(&launch.arguments)) } else { None }
         };
-        let addresses = self.launches.iter().filter_map(addresses).collect::<Result<SmallVec<[_; 8]>>>().ok()?;
+        let addresses = self.launches.iter().filter_map(addresses).collect::<Result<Addresses>>().ok()?;
         let changes = |replay: &Replay| {
             let mut changed = replay.calls.iter().zip(&addresses).filter(|(call, now)| call.1 != **now);
-            let count = changed.try_fold(0, |count, (call, _)| (!call.0.is_null()).then_some(count + 1));
+            let count = changed.try_fold(0, |count, (call, _)| (!call.0.is_empty()).then_some(count + 1));
             count.filter(|_| self.programs().eq(replay.programs.iter().copied()))
         };
         let nearest = replays.graphs.iter().enumerate().filter_map(|(at, replay)| Some((changes(replay)?, at))).min();
-        let is_full = replays.graphs.len() == MAX_GRAPHS;
-        let outcome = match nearest.filter(|(changed, _)| changed * if is_full { 2 } else { 16 } <= self.launches.len())
+        // Making a graph costs far more than patching one, so it takes addresses that have come back.
+        let is_due =
+            replays.graphs.is_empty() || (replays.graphs.len() < MAX_GRAPHS && replays.misses.contains(&addresses));
+        if nearest.is_none_or(|(changed, _)| changed > 0) {
+            replays.misses.truncate(2 * MAX_GRAPHS);
+            replays.misses.push_front(addresses.clone());
+        }
+        let outcome = match nearest.filter(|(changed, _)| changed * if is_due { 16 } else { 2 } <= self.launches.len())
         {
             Some((_, at)) => self
                 .patch(&mut replays.graphs[at], &addresses)
                 .inspect_err(|_| drop(replays.graphs.remove(at)))
                 .map(|()| at),
-            None if is_full => return None,
+            None if !is_due => return None,
             None => self.capture().map(|replay| (replays.graphs.len(), replays.graphs.push(replay)).0),
         };
         replays.failures += usize::from(outcome.is_err());
@@ -151,11 +161,8 @@ impl Runner<'_> {
                     KernelNode::last(stream, words).map(|node| kernels.push(node))
                 }),
                 Work::Library(product) => {
-                    let (before, addresses) = (last_node(stream)?.1, product.addresses(&launch.arguments)?);
-                    product.start(addresses)?;
-                    last_node(stream).map(|(node, after)| {
-                        calls.push((if after == before + 1 { node } else { null_mut() }, addresses))
-                    })
+                    let addresses = product.addresses(&launch.arguments)?;
+                    call_nodes(stream, || product.start(addresses)).map(|nodes| calls.push((nodes, addresses)))
                 }
             }
         };
@@ -175,8 +182,8 @@ impl Runner<'_> {
                 }),
                 Work::Library(product) => match calls.next().expect("the programs are the same") {
                     ((_, old), new) if old == new => Ok(()),
-                    ((node, old), &new) => graph
-                        .set_call(*node, self.lanes.stream(FORKED + launch.lane)?, || product.start(new))
+                    ((nodes, old), &new) => graph
+                        .set_call(nodes, self.lanes.stream(FORKED + launch.lane)?, || product.start(new))
                         .map(|()| *old = new),
                 },
             }

@@ -15,7 +15,7 @@ pub struct Capture {
 }
 
 /// The node that `stream` would run next after, and how many its capture has in all.
-pub fn last_node(stream: &Stream) -> Result<(CUgraphNode, usize)> {
+fn last_node(stream: &Stream) -> Result<(CUgraphNode, usize)> {
     let (mut status, mut graph) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
     let (_entered, mut nodes, mut tails, mut total) = (stream.gpu.enter()?, std::ptr::null(), 0, 0);
     // SAFETY: each call fills what it is given, and the list is the stream's until its next call.
@@ -37,6 +37,25 @@ pub fn last_node(stream: &Stream) -> Result<(CUgraphNode, usize)> {
         call!(cuGraphGetNodes(graph, null_mut(), &mut total))?;
         Ok((if tails == 1 { *nodes } else { null_mut() }, total))
     }
+}
+
+/// The kernels that `launch` adds to the capture of `stream`, last first, or none if they are no plain run.
+pub fn call_nodes(stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<Vec<CUgraphNode>> {
+    let before = last_node(stream)?.1;
+    let (last, after) = launch().and_then(|()| last_node(stream))?;
+    let earlier = |&node: &CUgraphNode| {
+        let (mut earlier, mut edges, mut count) =
+            ([null_mut(); 2], std::mem::MaybeUninit::<[sys::CUgraphEdgeData; 2]>::uninit(), 2);
+        // SAFETY: both lists have room for that many.
+        let outcome = unsafe {
+            call!(cuGraphNodeGetDependencies_v2(node, earlier.as_mut_ptr(), edges.as_mut_ptr().cast(), &mut count))
+        };
+        (outcome.is_ok() && count == 1).then_some(earlier[0])
+    };
+    let nodes: Vec<_> =
+        std::iter::successors(Some(last).filter(|last| !last.is_null()), earlier).take(after - before).collect();
+    let is_plain = nodes.len() == after - before && nodes.iter().all(|&node| parameters(node).is_ok());
+    Ok(if is_plain { nodes } else { Vec::new() })
 }
 
 /// The parameters of a kernel's node. They point into that node.
@@ -113,15 +132,17 @@ impl Graph {
         Ok(())
     }
 
-    /// Gives a library's `node` the arguments with which `launch` calls the same kernel on `stream`.
-    pub fn set_call(&self, node: CUgraphNode, stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (_capture, (new, count)) = Capture::of(stream, || launch().and_then(|()| last_node(stream)))?;
-        ensure!(count == 1 && !node.is_null(), Device, "the call is more than one kernel");
-        let (old, new) = (parameters(node)?, parameters(new)?);
-        let shape = |of: &sys::CUDA_KERNEL_NODE_PARAMS| (of.func, of.kern, [of.gridDimX, of.gridDimY, of.gridDimZ]);
-        ensure!(shape(&old) == shape(&new), Device, "the call is now another kernel");
-        // SAFETY: they point into the capture, which is alive.
-        unsafe { call!(cuGraphExecKernelNodeSetParams_v2(self.raw, node, &new)) }
+    /// Gives a library's `nodes` the arguments with which `launch` calls the same kernels on `stream`.
+    pub fn set_call(&self, nodes: &[CUgraphNode], stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (_capture, new) = Capture::of(stream, || call_nodes(stream, launch))?;
+        ensure!(new.len() == nodes.len(), Device, "the call now has other kernels");
+        nodes.iter().zip(new).try_for_each(|(&node, new)| {
+            let (old, new) = (parameters(node)?, parameters(new)?);
+            let shape = |of: &sys::CUDA_KERNEL_NODE_PARAMS| (of.func, of.kern, [of.gridDimX, of.gridDimY, of.gridDimZ]);
+            ensure!(shape(&old) == shape(&new), Device, "the call now has other kernels");
+            // SAFETY: they point into the capture, which is alive.
+            unsafe { call!(cuGraphExecKernelNodeSetParams_v2(self.raw, node, &new)) }
+        })
     }
 
     /// # Safety

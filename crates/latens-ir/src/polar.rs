@@ -12,10 +12,6 @@ use crate::{DType, Result};
 /// The scaling assumes no less than this ratio of singular values. A bolder one takes the largest so
 /// near to zero that its direction is lost to rounding (Nakatsukasa and Higham 2012).
 const BOLDEST: f64 = 0.2;
-/// The same where the arithmetic has digits to spare.
-const BOLDEST_COARSE: f64 = 0.04;
-/// The probe overestimates, so a guess that it has refuted is put this far below it.
-const CAUTION: f64 = 0.3;
 /// A singular value of exactly zero would stay so. Rounding errors are added once in this many steps.
 const JITTER_PERIOD: usize = 16;
 /// More than an unscaled iteration needs to raise such an error to 1.
@@ -82,13 +78,12 @@ struct Spectrum {
     high: f64,
     /// How far below 1 they may be.
     defect: f64,
-    boldest: f64,
 }
 
 impl Spectrum {
     /// The factor that they are scaled by, times `high`, for the best step on [`guess`, `high`].
     fn stretch(&self) -> f64 {
-        let ratio = (self.guess / self.high).clamp(self.boldest, 1.0);
+        let ratio = (self.guess / self.high).clamp(BOLDEST, 1.0);
         (3.0 / (1.0 + ratio + ratio * ratio)).sqrt()
     }
 
@@ -97,11 +92,10 @@ impl Spectrum {
         // A bound near zero is a difference of large numbers, and may be all rounding error.
         let low = if survey.low > 0.01 * survey.high { survey.low.sqrt() } else { 0.0 };
         self.low = self.low.max(low).min(self.high);
-        if survey.probe < self.guess * self.guess {
-            // Below its own rounding errors, the probe says only that the value is small.
-            self.guess = CAUTION * survey.probe.max(1e-4).sqrt();
-        }
-        self.guess = self.guess.clamp(self.low, self.high);
+        // The probe lags behind the least value, so its square is the better guess. Near its own rounding
+        // errors it says only that the value is small.
+        let guess = self.high * (survey.probe / self.high.powi(2)).clamp(0.01, 1.0);
+        self.guess = self.guess.min(guess).max(self.low).min(self.high);
     }
 
     fn advance(&mut self, scale: f64) {
@@ -127,13 +121,13 @@ pub fn squares(task: &Factoring) -> usize {
 /// Leaves the polar factor of the input in the output. Returns false if it did not converge.
 pub fn iterate(task: &Factoring, bench: &mut impl Workbench) -> Result<bool> {
     // The backward error of a pass grows as the square of what it multiplies a singular value by.
-    let (tolerance, most_growth, boldest) = match (task.dtype, task.factor) {
-        (DType::F32, _) => (2.0 * f64::from(f32::EPSILON), 8.0, BOLDEST),
-        (_, Factor::Polar { coarse: true }) => (f64::from(f32::EPSILON) / 4.0, 1000.0, BOLDEST_COARSE),
-        _ => (2.0 * f64::EPSILON, 8.0, BOLDEST),
+    let (tolerance, most_growth) = match (task.dtype, task.factor) {
+        (DType::F32, _) => (2.0 * f64::from(f32::EPSILON), 8.0),
+        (_, Factor::Polar { coarse: true }) => (f64::from(f32::EPSILON), 1000.0),
+        _ => (2.0 * f64::EPSILON, 8.0),
     };
     let [mut gram, mut product, mut next_gram, mut next_product, scratch] = [0, 1, 2, 3, 4].map(Slot::Square);
-    let mut spectrum = Spectrum { low: 0.0, guess: f64::INFINITY, high: f64::INFINITY, defect: 1.0, boldest };
+    let mut spectrum = Spectrum { low: 0.0, guess: f64::INFINITY, high: f64::INFINITY, defect: 1.0 };
     bench.gram(gram, Slot::Input)?;
     bench.weigh(product, gram, Step { a: 0.0, b: 0.0 }, 1.0)?;
     spectrum.narrow(bench.survey()?);
@@ -149,6 +143,11 @@ pub fn iterate(task: &Factoring, bench: &mut impl Workbench) -> Result<bool> {
             // With the diagonal kept out of the sums, their rounding errors do not line up.
             bench.multiply(next_product, product, gram, Some(step))?;
             std::mem::swap(&mut product, &mut next_product);
+        }
+        // While convergence is far off, the device can go on before the host has read anything.
+        let is_ahead = !is_tall(task) && count > 0 && spectrum.low < BOLDEST && count < jitter_at;
+        if is_ahead {
+            bench.gram(gram, next)?;
         }
         let survey = bench.survey()?;
         if !(survey.high.is_finite() && survey.high > 0.0) {
@@ -176,7 +175,9 @@ pub fn iterate(task: &Factoring, bench: &mut impl Workbench) -> Result<bool> {
             bench.jitter(x, tolerance / (task.rows as f64).sqrt(), count)?;
             jitter_at = count + JITTER_PERIOD;
         }
-        bench.gram(gram, x)?;
+        if !is_ahead {
+            bench.gram(gram, x)?;
+        }
     }
     Ok(false)
 }

@@ -238,6 +238,18 @@ impl Graph {
         Graph { structure, scalars: Vec::with_capacity(ops), offsets: Vec::new() }
     }
 
+    /// Empties it, and keeps its memory.
+    pub fn clear(&mut self) {
+        let Graph { structure: Structure { ops, options, shapes, views, literals }, scalars, offsets } = self;
+        *options = Options::default();
+        ops.clear();
+        shapes.clear();
+        views.clear();
+        literals.clear();
+        scalars.clear();
+        offsets.clear();
+    }
+
     /// Appends an op with up to three operands. Its value starts [`Demand::Unseen`].
     #[inline]
     pub fn push(

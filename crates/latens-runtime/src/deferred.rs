@@ -6,9 +6,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use crossbeam_channel::Sender;
 use latens_ir::backend::Fence;
 use latens_ir::{DType, Result, Site};
+use oneshot::Sender;
 
 use crate::call;
 use crate::device::Device;

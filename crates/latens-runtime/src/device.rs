@@ -16,7 +16,7 @@ use crate::pressure::Pressure;
 use crate::recorder::Recorder;
 use crate::stats::{Counters, Stats};
 use crate::storage::parse_size;
-use crate::window::MemoryPolicy;
+use crate::window::{MemoryPolicy, SpareOps};
 use crate::worker::{self, Job};
 
 /// What callers and the worker of one device share.
@@ -27,6 +27,8 @@ pub struct Shared {
     pub orphans: Mutex<Vec<Weak<Node>>>,
     /// Held for the microseconds between the answer to a read and the end of its window's bookkeeping.
     pub settling: Mutex<()>,
+    /// Emptied lists of ops, which the worker hands back so that neither thread allocates or frees them.
+    pub spare_ops: Arc<SpareOps>,
     /// Why the worker has stopped, if it has.
     pub broken: OnceLock<Error>,
 }
@@ -84,8 +86,8 @@ impl Device {
     pub fn open(hardware: Hardware) -> Result<Device> {
         let level = variable("LATENS_ASYNC_LEVEL", str::parse)?.unwrap_or_default();
         let limit = variable("LATENS_MEMORY_LIMIT", parse_size)?;
-        let (counters, orphans, settling, broken) = Default::default();
-        let shared = Arc::new(Shared { hardware, counters, orphans, settling, broken });
+        let (counters, orphans, settling, spare_ops, broken) = Default::default();
+        let shared = Arc::new(Shared { hardware, counters, orphans, settling, spare_ops, broken });
         let device = Device::with_front(&shared, worker::spawn(shared.clone())?, Some(Arc::default()));
         if hardware != Hardware::Cpu {
             latens_cuda::watch_thread();
@@ -98,7 +100,7 @@ impl Device {
     pub(crate) fn with_front(shared: &Arc<Shared>, jobs: Sender<Job>, pressure: Option<Arc<Pressure>>) -> Device {
         Device(Arc::new(Front {
             shared: shared.clone(),
-            recorder: Mutex::new(Recorder::new(jobs, pressure.clone(), shared.hardware.window_work())),
+            recorder: Mutex::new(Recorder::new(jobs, pressure.clone(), shared)),
             pressure,
             level: AtomicU8::new(AsyncLevel::Deferred.into()),
             host_compute: AtomicBool::new(true),
@@ -169,9 +171,9 @@ impl Device {
 
     /// Waits for all recorded work, and reports the first failure that nobody has been told of.
     pub fn sync(&self) -> Result<()> {
-        let (reply, answer) = bounded(1);
+        let (reply, answer) = oneshot::channel();
         self.admit().request(Deferred::request(Vec::new(), Action::Sync(reply)));
-        let answer = worker::receive(&answer, self.hardware().patience());
+        let answer = worker::await_answer(answer, self.hardware().patience());
         let (fence, checks) = answer.ok_or_else(|| self.0.shared.unanswered())?;
         let finished = fence.and_then(|fence| latens_ir::backend::poll_until(|| fence.is_done()));
         checks.iter().for_each(|check| check.wait());

@@ -4,11 +4,12 @@ use std::future::Future;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
 use latens_ir::backend::{Download, Fence, poll_until};
 use latens_ir::layout::numel;
 use latens_ir::number::bits_of;
 use latens_ir::{DType, Dims, Error, Number, Result, Site, err};
+
+use oneshot::{Receiver, Sender, TryRecvError};
 
 use crate::deferred::{Action, Deferred, Promise};
 use crate::device::Shared;
@@ -127,10 +128,10 @@ impl Value {
         &self,
         finish: F,
     ) -> Result<impl Future<Output = Result<T>> + Send + use<T, F>> {
-        let (mut readback, (sender, outcome)) = (self.fetch()?, futures_channel::oneshot::channel());
+        let (mut readback, (sender, outcome)) = (self.fetch()?, oneshot::channel());
         let (shared, promise) = (readback.shared.clone(), readback.promise.take());
         self.device.run_errand(Box::new(move || {
-            if !sender.is_canceled() {
+            if !sender.is_closed() {
                 _ = sender.send(readback.outcome().map(finish));
             }
         }))?;
@@ -144,31 +145,34 @@ impl Value {
 
     pub(crate) fn read(&self, want: Want) -> Result<Readback> {
         self.check()?;
-        let (reply, answer) = bounded(1);
+        let (reply, answer) = oneshot::channel();
         let mut promise = None;
         match &self.source {
             Source::Promised(promised) if promised.seen().is_none() => {
                 self.device.admit().request(Deferred::request(vec![self.source.clone()], Action::Read(want, reply)));
                 promise = Some(promised.clone());
             }
-            _ => self.read_placed(want, reply)?,
+            _ => self.read_placed(want, &mut Some(reply))?,
         }
         let shared = self.device.state().clone();
         Ok(Readback { shared, dtype: self.dtype, site: call::site(), answer, reply: None, promise })
     }
 
-    pub(crate) fn read_placed(&self, want: Want, reply: Sender<Reply>) -> Result<()> {
+    /// `reply` is taken, unless this fails.
+    pub(crate) fn read_placed(&self, want: Want, reply: &mut Option<Sender<Reply>>) -> Result<()> {
         let (placed, size) = (self.placed()?, self.dtype.size());
         let shape = Dims::from_slice(placed.shape());
         let count = numel(&shape);
         if want == Want::Shape {
-            _ = reply.send(Reply { shape, ..Reply::default() });
+            _ = reply.take().map(|reply| reply.send(Reply { shape, ..Reply::default() }));
         } else if let Some(lanes) = placed.known(&shape) {
             let bytes = lanes[..count].iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(size)).collect();
-            _ = reply.send(Reply { shape, taint: Taint::default(), delivery: Delivery::Host(bytes) });
+            _ = reply
+                .take()
+                .map(|reply| reply.send(Reply { shape, taint: Taint::default(), delivery: Delivery::Host(bytes) }));
         } else if want == Want::Bytes && placed.layout().is_some_and(|layout| !layout.is_contiguous()) {
             self.copy()?.read_placed(want, reply)?;
-        } else {
+        } else if let Some(reply) = reply.take() {
             let start = placed.layout().map_or(0, |layout| layout.offset) * size;
             let range = (want == Want::Bytes && count > 0).then_some(start..start + count * size);
             self.device.admit().read(Read { node: placed.node.clone(), shape, range, site: call::site(), reply });
@@ -202,7 +206,7 @@ impl Readback {
     /// Waits, and tells nobody of a failure.
     pub(crate) fn outcome(self) -> Result<Arrival, Arc<Check>> {
         let failed = |error| Check::failed(Order::next(), self.site, error);
-        let reply = self.reply.or_else(|| worker::receive(&self.answer, self.shared.hardware.patience()));
+        let reply = self.reply.or_else(|| worker::await_answer(self.answer, self.shared.hardware.patience()));
         let Reply { shape, taint, delivery } = reply.ok_or_else(|| failed(self.shared.unanswered()))?;
         let arrived = poll_until(|| delivery.is_done());
         match taint.wait() {

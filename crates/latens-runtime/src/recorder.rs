@@ -14,11 +14,12 @@ use latens_plan::{Demand, OpKind, Operand};
 
 use crate::call;
 use crate::deferred::Deferred;
+use crate::device::Shared;
 use crate::failure::{Describe, Order};
 use crate::node::{Handle, Hold, Node};
 use crate::pressure::Pressure;
 use crate::readback::Read;
-use crate::window::{Guarded, MemoryPolicy, NodeOperand, Ops, Window, estimate_work};
+use crate::window::{Guarded, MemoryPolicy, NodeOperand, Ops, SpareOps, Window, estimate_work};
 use crate::worker::Job;
 
 const SOFT_OPS: usize = 1024;
@@ -51,6 +52,7 @@ pub struct Recorder {
     jobs: Sender<Job>,
     /// `None` for the worker's private window, which nothing may hold up.
     pressure: Option<Arc<Pressure>>,
+    spare_ops: Arc<SpareOps>,
     soft_work: u64,
     first: Option<&'static Location<'static>>,
     entries: usize,
@@ -62,13 +64,14 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(jobs: Sender<Job>, pressure: Option<Arc<Pressure>>, soft_work: u64) -> Recorder {
+    pub fn new(jobs: Sender<Job>, pressure: Option<Arc<Pressure>>, shared: &Shared) -> Recorder {
         let (window, first, heaviest, carried) = Default::default();
         Recorder {
             window,
             jobs,
             pressure,
-            soft_work,
+            spare_ops: shared.spare_ops.clone(),
+            soft_work: shared.hardware.window_work(),
             first,
             entries: 0,
             work: 0,
@@ -232,14 +235,14 @@ impl Recorder {
 
     fn send(&mut self) {
         (self.heaviest, self.carried) = (None, None);
-        let next =
-            Window { policy: self.window.policy, ops: Ops::with_capacity(self.window.ops.len()), ..Window::default() };
+        let (next, len) = (Window { policy: self.window.policy, ..Window::default() }, self.window.ops.len());
         let mut window = std::mem::replace(&mut self.window, next);
         window.ops.sample_handles(window.policy.keeps_recipes);
         // Even an empty window takes memory.
         window.charge = self.pressure.as_ref().map(|pressure| pressure.charge(self.entries + 8, self.bytes));
         (window.work, self.first, self.entries, self.work, self.bytes) = (self.work, None, 0, 0, 0);
-        self.send_job(Job::Window(Box::new(window)));
+        self.send_job(Job::Window(window));
+        self.window.ops = self.spare_ops.take().unwrap_or_else(|| Ops::with_capacity(len));
     }
 }
 

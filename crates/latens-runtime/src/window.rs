@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Layout, Primitive, Site};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::deferred::Deferred;
@@ -122,6 +123,27 @@ impl Ops {
             } else if !(keeps_recipes && uses.is_dropped()) {
                 op.demand = op.demand.max(Demand::Held);
             }
+        }
+    }
+}
+
+/// Two are enough for a loop that reads.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct SpareOps(Mutex<SmallVec<[Ops; 2]>>);
+
+impl SpareOps {
+    pub fn take(&self) -> Option<Ops> {
+        self.0.lock().pop()
+    }
+
+    pub fn put(&self, mut ops: Ops) {
+        ops.graph.clear();
+        ops.nodes.clear();
+        ops.sites.clear();
+        let mut spare = self.0.lock();
+        if spare.len() < spare.inline_size() {
+            spare.push(ops);
         }
     }
 }

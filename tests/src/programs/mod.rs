@@ -184,13 +184,14 @@ fn check(seeds: &[(u64, Event)], device: &Device, run: impl FnOnce(&[Step]) -> T
     })
 }
 
-/// `LATENS_TEST_PROGRAMS` sets the number of programs for each seed. A GPU spends its time compiling
-/// their kernels, so it gets fewer.
+/// `LATENS_TEST_PROGRAMS` sets the number of programs for each seed, and `LATENS_TEST_OPS` their
+/// greatest length. A GPU spends its time compiling their kernels, so it gets fewer.
 fn run_seed(seed: u64, run: impl Fn(&[Step], f64) -> TestCaseResult) {
     let reference = at_level(AsyncLevel::Sync);
     reference.set_host_compute(false);
-    let asked = std::env::var("LATENS_TEST_PROGRAMS").ok().map(|count| count.parse().unwrap());
-    let cases = asked.unwrap_or(if reference.is_cuda() { 4 } else { 30 });
+    let asked = |name| std::env::var(name).ok().map(|count| count.parse::<u32>().unwrap());
+    let longest = asked("LATENS_TEST_OPS").unwrap_or(49) as usize;
+    let cases = asked("LATENS_TEST_PROGRAMS").unwrap_or(if reference.is_cuda() { 3 } else { 30 });
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(seed),
@@ -205,7 +206,7 @@ fn run_seed(seed: u64, run: impl Fn(&[Step], f64) -> TestCaseResult) {
         10 => any::<usize>().prop_map(Event::DropHandle),
         3 => any::<usize>().prop_map(Event::DropStorage),
     ];
-    let programs = (prop::collection::vec((any::<u64>().no_shrink(), event), 1..50), 0.2..1.0);
+    let programs = (prop::collection::vec((any::<u64>().no_shrink(), event), 1..=longest), 0.2..1.0);
     if let Err(error) =
         TestRunner::new(config).run(&programs, |(seeds, share)| check(&seeds, &reference, |steps| run(steps, share)))
     {

@@ -38,6 +38,9 @@ pub struct Body<'a> {
     motions: Vec<Motion>,
     late: Vec<bool>,
     row_len: String,
+    /// Whether each group is tested alone, being all inside its row or all outside. That spares the
+    /// last warp of a short row a second path, and costs a long one some index arithmetic.
+    pub is_even: bool,
     /// The blocks of random words that have been made: their access, stream and size of word.
     blocks: Vec<(usize, [Register; 3], usize)>,
 }
@@ -52,7 +55,16 @@ impl<'a> Body<'a> {
         let mut out = Writer::new(reach);
         let (row_len, backwards) = (out.count(kernel.row_len()), out.word(Word::Backwards));
         emit!(out, "const u32 block = {backwards} ? gridDim.x - 1 - blockIdx.x : blockIdx.x;");
-        Body { kernel, out, share, motions: Vec::new(), late: kernel.after_reduction(), row_len, blocks: Vec::new() }
+        Body {
+            kernel,
+            out,
+            share,
+            motions: Vec::new(),
+            late: kernel.after_reduction(),
+            row_len,
+            is_even: false,
+            blocks: Vec::new(),
+        }
     }
 
     /// Declares `first`, `left` and `full` for the share that starts at column `first`.
@@ -125,7 +137,8 @@ impl<'a> Body<'a> {
                         _ => format!("op_{}(r{at}, {})", op.combiner().name(), operands[0]),
                     };
                     emit!(self.out, "{} r{at} = Fold{at}::identity();", type_of(*dtype));
-                    emit!(self.out, "UNROLLED(e, {size}) if (step(e) < left) r{at} = {next};");
+                    let start = if self.is_even { format!("e / {0} * {0}", self.share.width) } else { "e".into() };
+                    emit!(self.out, "UNROLLED(e, {size}) if (step({start}) < left) r{at} = {next};");
                     reduce(&mut self.out, at);
                 }
                 Action::Load { .. } | Action::Position { .. } | Action::Store { .. } => {}
@@ -211,6 +224,12 @@ impl<'a> Body<'a> {
             });
             partial.push(format!("{array}[e] = {};", fetch(&format!("at{access}(column)"))));
         }
+        if self.is_even {
+            emit!(self.out, "UNROLLED(g, {groups}) {{");
+            emit!(self.out, "const Count column = g * {apart} < left ? first + g * {apart} : 0;");
+            whole.iter().for_each(|line| self.out.push(line));
+            return self.out.push("}");
+        }
         emit!(self.out, "if (full) UNROLLED(g, {groups}) {{");
         emit!(self.out, "const Count column = first + g * {apart};");
         whole.iter().for_each(|line| self.out.push(line));
@@ -236,11 +255,16 @@ impl<'a> Body<'a> {
             });
             partial.push(format!("p{at}[at{access}(first + step(e))] = {};", self.value(*value, "e")));
         }
-        emit!(self.out, "if (full) UNROLLED(g, {groups}) {{");
+        match self.is_even {
+            true => emit!(self.out, "UNROLLED(g, {groups}) if (g * {apart} < left) {{"),
+            false => emit!(self.out, "if (full) UNROLLED(g, {groups}) {{"),
+        }
         emit!(self.out, "const Count column = first + g * {apart};");
         whole.iter().for_each(|line| self.out.push(line));
-        emit!(self.out, "}} else UNROLLED(e, {size}) if (step(e) < left) {{");
-        partial.iter().for_each(|line| self.out.push(line));
+        if !self.is_even {
+            emit!(self.out, "}} else UNROLLED(e, {size}) if (step(e) < left) {{");
+            partial.iter().for_each(|line| self.out.push(line));
+        }
         emit!(self.out, "}}");
     }
 

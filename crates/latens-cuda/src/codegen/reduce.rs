@@ -66,6 +66,7 @@ pub fn generate(kernel: &Kernel) -> Generated {
 
 /// One thread for each leaf, so that a row stays in registers between its reductions.
 fn resident(mut body: Body, leaves: Leaves) -> Generated {
+    body.is_even = body.kernel.row_len().is_multiple_of(leaves.share.width);
     let rows = body.kernel.row_count();
     let (lanes, warps) = (leaves.per_tile, leaves.count.div_ceil(WARP).next_power_of_two());
     let (threads, max_threads, per_block) =

@@ -86,10 +86,17 @@ pub fn schedule(structure: &Structure, plan: &Plan) -> Option<Schedule> {
             };
             let offered = output.takeovers.iter().map(|&input| buffers[input]).filter(is_free);
             let mut takeovers: SmallVec<[usize; 2]> = offered.collect();
-            let own = takeovers.iter().copied().find(|&block| matches!(schedule.blocks[block].home, Home::Slot(_)));
+            let is_seeded = step.seed.is_some() && place + 1 == step.outputs.len();
+            // A result's address changes from run to run, and a library's arguments are slow to patch.
+            let is_library = |&step: &usize| matches!(plan.steps[step].task, Some(Task::Matmul(_)));
+            let may_move =
+                |block: usize| is_seeded || !is_kept[output.value.index()] || !uses[block].steps.iter().any(is_library);
+            let own = takeovers
+                .iter()
+                .copied()
+                .find(|&block| matches!(schedule.blocks[block].home, Home::Slot(_)) && may_move(block));
             takeovers.retain(|block| matches!(schedule.blocks[*block].home, Home::Input(_)));
-            let (block, is_seeded) =
-                (Block { home: Home::Slot(0), takeovers }, step.seed.is_some() && place + 1 == step.outputs.len());
+            let block = Block { home: Home::Slot(0), takeovers };
             let block = own.unwrap_or_else(|| add(&mut schedule.blocks, &mut uses, output.value, block, is_seeded));
             if is_kept[output.value.index()] {
                 schedule.blocks[block].home = Home::Result(at, place);

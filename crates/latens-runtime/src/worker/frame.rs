@@ -143,6 +143,7 @@ impl Worker {
 
     pub(super) fn retire(&mut self, mut frame: Frame) {
         self.pay_recipes(&mut frame);
+        self.shared.spare_ops.put(frame.ops);
     }
 
     /// The frame's plan, which is looked up on first use.

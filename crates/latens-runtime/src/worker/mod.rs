@@ -13,18 +13,20 @@ mod recipes;
 mod replay;
 mod split;
 mod stalls;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
 use latens_ir::backend::{Backend, Download, poll_until};
 use latens_ir::{Result, err};
 
 use self::split::Part;
+pub use self::waiting::await_answer;
+use self::waiting::receive;
 use crate::device::{Device, Shared};
 use crate::failure::{Check, Order, Taint};
 use crate::node::{Hold, Node};
@@ -35,8 +37,12 @@ use crate::window::{MemoryPolicy, Window};
 const STACK: usize = 16 << 20;
 
 /// What a recorder sends.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly all are windows, and a box is one more allocation to pass between threads"
+)]
 pub enum Job {
-    Window(Box<Window>),
+    Window(Window),
     /// Wait until the channel closes.
     Pause(Receiver<()>),
 }
@@ -92,21 +98,6 @@ fn serve(mut worker: Worker) {
     }
 }
 
-/// The next message, or `None` if there will be none. It watches for `patience` before it sleeps.
-pub fn receive<T>(channel: &Receiver<T>, patience: Duration) -> Option<T> {
-    let mut start = None;
-    loop {
-        match channel.try_recv() {
-            Err(TryRecvError::Empty) => match start.get_or_insert_with(Instant::now).elapsed() {
-                waited if waited > patience => return channel.recv().ok(),
-                waited if waited > patience / 8 => std::thread::yield_now(),
-                _ => std::hint::spin_loop(),
-            },
-            other => return other.ok(),
-        }
-    }
-}
-
 impl Worker {
     fn new(shared: Arc<Shared>, backend: Box<dyn Backend>, jobs: Receiver<Job>) -> Worker {
         let (sender, private_jobs) = unbounded();
@@ -137,7 +128,7 @@ impl Worker {
     fn run(&mut self) {
         loop {
             match self.next_job() {
-                Ok(Job::Window(window)) => self.run_window(*window),
+                Ok(Job::Window(window)) => self.run_window(window),
                 Ok(Job::Pause(release)) => {
                     self.finish_stalled();
                     _ = release.recv();

@@ -66,7 +66,7 @@ impl Worker {
         self.free_orphans();
         for mut parked in std::mem::take(&mut self.parked) {
             let is_due = earliest.is_none_or(|order| order > parked.op.order);
-            match &parked.op.action {
+            match parked.op.action {
                 Action::Sync(reply)
                     if is_due && self.stalls.has_passed(*parked.last_window.get_or_insert(self.windows)) =>
                 {
@@ -84,7 +84,7 @@ impl Worker {
 
     fn run_private_windows(&mut self) {
         while let Ok(Job::Window(window)) = self.private.1.try_recv() {
-            self.run_window(*window);
+            self.run_window(window);
         }
     }
 
@@ -129,7 +129,10 @@ impl Worker {
                 }
             }
             Action::Read(want, reply) => {
-                if let Some(taint) = attempt(self, Box::new(|| values[0].read_placed(want, reply.clone()))) {
+                let mut reply = Some(reply);
+                if let (Some(taint), Some(reply)) =
+                    (attempt(self, Box::new(|| values[0].read_placed(want, &mut reply))), reply)
+                {
                     _ = reply.send(Reply { taint, ..Reply::default() });
                 }
             }

@@ -4,7 +4,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::task::Poll;
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Select, Sender, bounded, unbounded};
 use foldhash::HashSet;
@@ -13,7 +14,8 @@ use latens_ir::{Result, Site, err};
 use latens_plan::OpKind;
 
 use super::split::{Part, may_detach};
-use super::{Job, STACK, Worker, receive};
+use super::waiting::{receive, watch};
+use super::{Job, STACK, Worker};
 use crate::failure::Order;
 use crate::node::{Hold, Node};
 use crate::storage::Storage;
@@ -89,16 +91,12 @@ impl Stalls {
 
     /// Waits until the task has ended, or `jobs` has news.
     pub fn wait(&self, jobs: Option<&Receiver<Job>>, patience: Duration) {
-        let (mut select, start) = (Select::new(), Instant::now());
+        let mut select = Select::new();
         let Some(running) = &self.running else { return };
         select.recv(&running.outcome);
         jobs.into_iter().for_each(|jobs| _ = select.recv(jobs));
-        while select.try_ready().is_err() {
-            if start.elapsed() > patience {
-                select.ready();
-                return;
-            }
-            std::thread::yield_now();
+        if watch(patience, || select.try_ready().map_or(Poll::Pending, Poll::Ready)).is_pending() {
+            select.ready();
         }
     }
 

@@ -7,6 +7,11 @@ use latens_ir::{Dims, Layout, Primitive, ReduceOp, ensure};
 use crate::tensor::{Apply, op};
 use crate::{Axes, Axis, DType, Result, Tensor};
 
+/// A GPU's fast products of 16-bit floats need lengths that are multiples of this.
+const ALIGNED: usize = 8;
+/// From this length on, padding to those costs less than the slow product.
+const MIN_PADDED: usize = 512;
+
 /// Products. The result has the promoted dtype; 16-bit floats are accumulated as `F32`.
 impl Tensor {
     /// The matrix product, as NumPy's `@`: leading axes are batches and broadcast, and a vector
@@ -101,6 +106,17 @@ fn dot_last_axis(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     }
 }
 
+/// `x` with zeros added to its matrices, up to [`ALIGNED`] lengths.
+fn padded(x: &Tensor) -> Result<Tensor> {
+    let (shape, first) = (x.shape()?, x.ndim()? - 2);
+    let widths = shape
+        .iter()
+        .enumerate()
+        .map(|(axis, &len)| (0, if axis < first { 0 } else { len.next_multiple_of(ALIGNED) - len }));
+    let widths: Vec<_> = widths.collect();
+    if widths.iter().all(|width| width.1 == 0) { Ok(x.clone()) } else { x.pad(widths, 0) }
+}
+
 /// The sizes of a product. `m` or `n` is missing if that side is a vector.
 struct Product {
     batch: Dims,
@@ -157,6 +173,11 @@ impl Product {
         let (shape, count) = (self.shape([self.m, self.n]), numel(&self.batch));
         check_shape(&shape)?;
         let (a, b) = (a.cast(dtype)?, b.cast(dtype)?);
+        let is_ragged = [m, n, k].iter().any(|len| !len.is_multiple_of(ALIGNED));
+        if is_ragged && dtype.size() == 2 && m.min(n).min(k) >= MIN_PADDED && a.device().is_cuda() {
+            let product = padded(&a)?.matmul(&padded(&b)?)?;
+            return product.narrow(shape.len() - 2, 0, m)?.narrow(shape.len() - 1, 0, n)?.copy();
+        }
         // Against one matrix, a batch is just more rows.
         let factors = if b.size()? == k * n && a.0.layout()?.reshape(&[count * m, k]).is_some() && count > 0 && k > 0 {
             [a.reshaped(&[count * m, k])?, b.reshaped(&[k, n])?]
