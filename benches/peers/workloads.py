@@ -223,7 +223,9 @@ def polar(shape: tuple[int, ...], dtype: str, peer: Peer) -> Case | None:
     a = xp.asarray((left * peer.upload(np.logspace(0, -4, n))) @ right, dtype=getattr(xp, dtype))
 
     def by_svd() -> Array:
-        u, s, vh = xp.linalg.svd(a, full_matrices=False, **({"driver": "gesvdj" if n <= 1024 else "gesvd"} if peer.on_gpu else {}))
+        u, s, vh = xp.linalg.svd(
+            a, full_matrices=False, **({"driver": "gesvdj" if n <= 1024 else "gesvd"} if peer.on_gpu else {})
+        )
         return u @ vh, (vh.mT * s[..., None, :]) @ vh
 
     return Case(by_svd, is_slow=peer.on_gpu)
@@ -267,7 +269,8 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "monte_carlo": monte_carlo,
     "multinomial_1": functools.partial(multinomial, 1),
     "multinomial_64": functools.partial(multinomial, 64),
-} | {
+}
+WORKLOADS |= {
     f"polar_{name}_f{bits}": functools.partial(polar, shape, f"float{bits}")
     for name, shape in POLAR_SHAPES.items()
     for bits in (32, 64)

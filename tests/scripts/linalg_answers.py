@@ -23,7 +23,8 @@ def conditioned(rng: np.random.Generator, rows: int, columns: int, kappa: float)
 
 
 def generate() -> dict[str, Array]:
-    rng, answers = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    answers: dict[str, Array] = {}
     for number, case in enumerate([(3, 3, 1.0), (5, 2, 10.0), (4, 9, 100.0), (40, 40, 100.0), (100, 12, 30.0)]):
         a = conditioned(rng, *case)
         answers |= dict(zip([f"polar {number} {part}" for part in "auh"], [a, *scipy.linalg.polar(a)], strict=True))

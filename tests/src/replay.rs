@@ -100,7 +100,8 @@ fn a_limit_that_is_set_in_the_middle_of_a_loop_holds() -> Result<()> {
     let device = device();
     let x = noise(&[256, 256], DType::F32, 0, &device)?;
     let step = || x.cumsum(0)?.cumsum(1)?.sum(..)?.item::<f64>();
-    let expected = (0..6).map(|_| step()).last().unwrap()?;
+    let expected = step()?;
+    (0..5).try_for_each(|_| step().map(|sum| assert_eq!(sum, expected)))?;
     device.set_memory_limit(Some(300 << 10));
     fails(step(), ErrorKind::OutOfMemory, &["memory limit"]);
     device.set_memory_limit(None);

@@ -9,7 +9,7 @@ use latens_ir::{DType, MapOp, ReduceOp, Result, err};
 
 use crate::lanes::{Chunk, Lane, Loop, one_pass_at_a_time, vectorised};
 use crate::math::Real;
-use crate::scalar_ops;
+use crate::{prefetch, scalar_ops};
 
 /// The elements in a block.
 pub const BLOCK: usize = 1024;
@@ -154,7 +154,7 @@ fn fold_block<T: Copy>(
     let ((a_pairs, a_odd), (b_pairs, b_odd)) = (a.as_chunks::<2>(), b.as_chunks::<2>());
     for (a, b) in a_pairs.iter().zip(b_pairs) {
         one_pass_at_a_time();
-        prefetch(a);
+        prefetch::passed(a.as_ptr().cast(), size_of_val(a));
         *strands = advance(advance(*strands, a[0], b[0], step), a[1], b[1], step);
     }
     for (a, b) in a_odd.iter().zip(b_odd) {
@@ -169,17 +169,6 @@ fn fold_block<T: Copy>(
     halve::<T, 8>(strands, &join);
     halve::<T, 4>(strands, &join);
     join(join(strands[0], strands[2]), join(strands[1], strands[3]))
-}
-
-/// Asks for the memory that comes a page after `part`. The processor stops at each page's end.
-#[inline(always)]
-fn prefetch<T>(part: &T) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..size_of_val(part)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: a prefetch never faults, and every x86-64 has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(part).cast::<i8>().wrapping_add(4096 + line)) };
-    }
 }
 
 #[inline(always)]

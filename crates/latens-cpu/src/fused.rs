@@ -17,6 +17,8 @@ use crate::tile::{Interpreter, Launch};
 
 /// The elements that a thread takes at a time: a power of two of blocks.
 const UNIT: usize = 32 * BLOCK;
+/// How many runs of whole rows a thread gets, if there are enough. More even out the load.
+const RUNS_PER_THREAD: usize = 12;
 /// Below this many element-instructions, waking another thread costs more than it saves.
 const MIN_SHARED_WORK: usize = 1 << 20;
 /// Rows are cut into segments only when there are fewer tiles of them than this.
@@ -74,7 +76,9 @@ impl Program for Fused {
         };
         let segment = (UNIT / code.tile.0).max(code.row_len / MAX_SEGMENTS).max(BLOCK).next_power_of_two();
         if code.tiling == Tiling::Rows || tiles >= FEW_TILES || code.row_len <= segment {
-            let each = (UNIT / (code.tile.0 * code.row_len)).max(1);
+            // Long runs keep the prefetching going.
+            let runs = RUNS_PER_THREAD * threads::pool().map_or(1, |pool| pool.current_num_threads());
+            let each = (UNIT / (code.tile.0 * code.row_len)).max(tiles / runs).max(1);
             share(tiles.div_ceil(each), &|interpreter, unit| whole_rows(interpreter, piece(unit, each, tiles)));
             return Ok(());
         }

@@ -10,6 +10,7 @@ mod lanes;
 mod math;
 mod matmul;
 mod memory;
+mod prefetch;
 mod random;
 mod scalar_ops;
 mod sequences;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use crate::compile::{Code, Instruction, Place, Tiling, Work};
 use crate::fold::{Pairwise, Strands};
 use crate::lanes::{Chunk, LANES, Lane, by_size};
+use crate::prefetch::Backlog;
 use crate::threads::Shared;
 use crate::walk::Run;
 use crate::{memory, random};
@@ -64,6 +65,8 @@ pub struct Interpreter<'a> {
     columns: Range<usize>,
     /// Whether these are the last columns that the reductions will be fed.
     last: bool,
+    backlog: Backlog,
+    blocks: random::Blocks,
 }
 
 impl Drop for Interpreter<'_> {
@@ -78,8 +81,19 @@ impl<'a> Interpreter<'a> {
         scratch.resize(scratch.len().max(code.scratch), Chunk::ZERO);
         let registers = vec![Lane::UNUSED; code.registers];
         let partials = code.folds.iter().map(|_| Default::default()).collect();
-        let mut interpreter =
-            Interpreter { code, launch, scratch, registers, partials, rows: 0..1, columns: 0..1, last: false };
+        let (backlog, blocks) = (Backlog::new(code), random::Blocks::default());
+        let mut interpreter = Interpreter {
+            code,
+            launch,
+            scratch,
+            registers,
+            partials,
+            rows: 0..1,
+            columns: 0..1,
+            last: false,
+            backlog,
+            blocks,
+        };
         interpreter.run(&code.scalars);
         interpreter
     }
@@ -122,6 +136,7 @@ impl<'a> Interpreter<'a> {
             // SAFETY: the compiler gave each instruction room for a tile and operands of its types,
             // the launch's footprint is inside its buffers, and no two tiles store to one place.
             self.registers[instruction.register] = unsafe { self.execute(instruction) };
+            self.backlog.step();
         }
     }
 
@@ -170,12 +185,17 @@ impl<'a> Interpreter<'a> {
                         return Lane::splat(room);
                     }
                     let direct = direct.as_ref().and_then(|place| self.in_place(place, size, (first, len)));
-                    let out = direct.unwrap_or(room.cast());
+                    let out = direct.inspect(|&at| self.backlog.push(at, len * size)).unwrap_or(room.cast());
                     body.run(out, &operands, len);
                     Lane { at: out, step: size }
                 }
                 Work::Load(place) => match self.in_place(place, size, (first, len)) {
-                    Some(at) => Lane { at, step: size },
+                    Some(at) => {
+                        if place.walk.is_stream() {
+                            self.backlog.push(at, len * size);
+                        }
+                        Lane { at, step: size }
+                    }
                     None => by_size!(size, T => self.load::<T>(place, room, first, len)),
                 },
                 Work::Store(place, value) => {
@@ -200,13 +220,13 @@ impl<'a> Interpreter<'a> {
                             let (start, stride) = (run.start as u8, run.stride as u8);
                             out.iter_mut().enumerate().for_each(|(at, out)| *out = (start ^ (at as u8 & stride)) & 1);
                         }
-                        4 => random::fill(
+                        4 => self.blocks.fill(
                             std::slice::from_raw_parts_mut(room.cast::<u32>().add(done), run.len),
                             run,
                             word,
                             stream,
                         ),
-                        _ => random::fill(
+                        _ => self.blocks.fill(
                             std::slice::from_raw_parts_mut(room.cast::<u64>().add(done), run.len),
                             run,
                             word,

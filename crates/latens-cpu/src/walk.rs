@@ -27,6 +27,12 @@ impl Walk {
         Walk { outer, inner }
     }
 
+    /// Whether it goes on to new memory, and never comes round again.
+    #[inline]
+    pub fn is_stream(&self) -> bool {
+        self.outer.iter().all(|axis| axis.1 != 0)
+    }
+
     /// The run that starts at element number `first`, of at most `len` elements.
     #[inline]
     pub fn run(&self, base: isize, first: usize, len: usize) -> Run {

@@ -40,6 +40,12 @@ impl Hardware {
         Duration::from_micros(if self == Self::Cpu { 60 } else { 1000 })
     }
 
+    /// The work of a product that an idle device should start on at once: it takes about as long as
+    /// recording and planning the rest of a loop's step. The CPU has no core to spare for that.
+    pub(crate) fn early_work(self) -> u64 {
+        if self == Self::Cpu || std::env::var_os("TEMPE").is_some() { u64::MAX } else { 1 << 21 }
+    }
+
     /// The estimated work, in element-ops, past which a window should close: a millisecond or so on
     /// a GPU, and some tens on the CPU.
     pub(crate) fn window_work(self) -> u64 {

@@ -54,6 +54,9 @@ pub struct Recorder {
     pressure: Option<Arc<Pressure>>,
     spare_ops: Arc<SpareOps>,
     soft_work: u64,
+    early_work: u64,
+    /// Whether the last window ended in a read, so that the device is probably idle.
+    follows_read: bool,
     first: Option<&'static Location<'static>>,
     entries: usize,
     work: u64,
@@ -72,6 +75,8 @@ impl Recorder {
             pressure,
             spare_ops: shared.spare_ops.clone(),
             soft_work: shared.hardware.window_work(),
+            early_work: shared.hardware.early_work(),
+            follows_read: false,
             first,
             entries: 0,
             work: 0,
@@ -118,13 +123,16 @@ impl Recorder {
         let handle = Handle::new(node);
         ops.nodes[value.index()] = Some(Hold::to(&handle));
         self.work = self.work.saturating_add(work);
-        if is_product && 8 * numel(&handle.shape) <= numel(first_shape) {
+        let is_narrow = is_product && 8 * numel(&handle.shape) <= numel(first_shape);
+        if is_narrow {
             self.note_product(op.primitive, op.compute, op.operands, &handle, work);
         }
         // Only a product or a factorisation, which is written anyway, ends a window by work alone. A cut
         // after a map would force out an intermediate that was going to be fused away.
         let is_heavy = is_product || matches!(op.primitive, Primitive::Factor(_));
-        self.end_entry(is_heavy && self.work >= 2 * self.soft_work);
+        let is_early =
+            is_narrow && self.follows_read && (self.early_work..self.early_work.saturating_mul(16)).contains(&work);
+        self.end_entry(is_early || (is_heavy && self.work >= 2 * self.soft_work));
         handle
     }
 
@@ -216,7 +224,9 @@ impl Recorder {
         work: u64,
     ) {
         // Running a light product twice costs less than remembering it.
-        if work >= self.soft_work / 256 && self.heaviest.as_ref().is_none_or(|other| work >= other.work) {
+        if work >= self.early_work.min(self.soft_work / 256)
+            && self.heaviest.as_ref().is_none_or(|other| work >= other.work)
+        {
             let operand = |operand: &NodeOperand| match operand {
                 Operand::Value(node, view) => (Arc::downgrade(node), view.cloned()),
                 Operand::Scalar(..) | Operand::Literal(..) => (Weak::new(), None),
@@ -234,7 +244,7 @@ impl Recorder {
     }
 
     fn send(&mut self) {
-        (self.heaviest, self.carried) = (None, None);
+        (self.heaviest, self.carried, self.follows_read) = (None, None, self.window.read.is_some());
         let (next, len) = (Window { policy: self.window.policy, ..Window::default() }, self.window.ops.len());
         let mut window = std::mem::replace(&mut self.window, next);
         window.ops.sample_handles(window.policy.keeps_recipes);

@@ -118,7 +118,8 @@ fn a_failure_names_the_matrix_and_the_line() -> Result<()> {
         let slogdet = singular.slogdet()?;
         assert_eq!([doubles(&singular.det()?)?, doubles(&slogdet.sign)?], [[1.0, 1.0, 0.0, 0.0]; 2]);
         assert_eq!(doubles(&slogdet.logabsdet)?, [0.0, 0.0, f64::NEG_INFINITY, f64::NEG_INFINITY]);
-        let calls: [&dyn Fn(&Tensor) -> Result<Tensor>; 7] = [
+        type Call<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
+        let calls: [Call; 7] = [
             &|a| a.cholesky(),
             &|a| Ok(a.qr()?.r),
             &|a| Ok(a.svd()?.vh),

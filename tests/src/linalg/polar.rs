@@ -46,8 +46,10 @@ fn check(a: &Tensor, method: PolarMethod, name: &str) -> Result<()> {
     Ok(())
 }
 
+type Kind = (&'static str, Box<dyn Fn() -> Matrix>);
+
 /// The hard kinds of matrix, the hardest first.
-fn kinds(shape: [usize; 2], dtype: DType) -> Vec<(&'static str, Box<dyn Fn() -> Matrix>)> {
+fn kinds(shape: [usize; 2], dtype: DType) -> Vec<Kind> {
     let (epsilon, [rows, columns]) = (epsilon(dtype), shape);
     let plain = move || with_spectrum(shape, |at| 0.1_f64.powf(at));
     let graded =
@@ -110,9 +112,7 @@ fn long_every_kind_with_1024_columns_is_factored_to_full_accuracy() -> Result<()
 fn a_stack_may_mix_kinds_and_scales() -> Result<()> {
     let device = device();
     for (shape, dtype) in [([4, 3], DType::F64), ([40, 36], DType::F32), ([12, 90], DType::F64)] {
-        let scaled = |(at, kind): (usize, &(_, Box<dyn Fn() -> Matrix>))| {
-            upload(&(kind.1() * [1e-20, 0.0, 1e20, 1.0][at % 4]), dtype, &device)
-        };
+        let scaled = |(at, kind): (usize, &Kind)| upload(&(kind.1() * [1e-20, 0.0, 1e20, 1.0][at % 4]), dtype, &device);
         let stack =
             Tensor::stack(kinds(shape, dtype)[..12].iter().enumerate().map(scaled).collect::<Result<Vec<_>>>()?, 0)?;
         METHODS

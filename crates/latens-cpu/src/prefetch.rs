@@ -1,0 +1,64 @@
+//! Asks for memory before it is needed. One core reads several pages at once far quicker than one.
+
+use smallvec::SmallVec;
+
+use crate::compile::{Code, Tiling};
+
+const LINE: usize = 64;
+const LINES_IN_PAGE: usize = 64;
+const PAGES: usize = 8;
+
+/// For each line of a stream that is passed, asks for one of the next group of pages, in turns.
+#[inline(always)]
+pub fn passed(at: *const u8, bytes: usize) {
+    for line in (0..bytes / LINE).map(|line| at.addr() / LINE + line) {
+        let (group, place) = (line / (PAGES * LINES_IN_PAGE) + 1, line % (PAGES * LINES_IN_PAGE));
+        let ahead = at.with_addr(((group * PAGES + place % PAGES) * LINES_IN_PAGE + place / PAGES) * LINE);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(ahead.cast());
+        }
+        _ = ahead;
+    }
+}
+
+/// The parts of streams that a tile has passed. Their turns are spread over its instructions, so that
+/// memory and arithmetic overlap.
+pub struct Backlog {
+    parts: SmallVec<[(*const u8, usize); 4]>,
+    /// The instructions to spread them over, or 0 if the kernel is not worth it.
+    steps: usize,
+    share: usize,
+}
+
+impl Backlog {
+    /// A small kernel's data is in the cache, and a short one has no arithmetic to overlap.
+    pub fn new(code: &Code) -> Backlog {
+        let is_worth =
+            code.row_count * code.row_len >= 1 << 19 && code.body.len() > 4 && code.tiling != Tiling::Columns;
+        Backlog { parts: SmallVec::new(), steps: if is_worth { code.body.len() - 2 } else { 0 }, share: 0 }
+    }
+
+    #[inline]
+    pub fn push(&mut self, at: *const u8, bytes: usize) {
+        if self.steps > 0 && self.parts.len() < self.parts.inline_size() {
+            self.parts.push((at, bytes));
+            self.share =
+                self.parts.iter().map(|part| part.1).sum::<usize>().div_ceil(self.steps).next_multiple_of(LINE);
+        }
+    }
+
+    /// Takes one instruction's turn.
+    #[inline]
+    pub fn step(&mut self) {
+        if let Some((at, left)) = self.parts.last_mut() {
+            let bytes = self.share.min(*left);
+            passed(*at, bytes);
+            (*at, *left) = (at.wrapping_add(bytes), *left - bytes);
+            if *left == 0 {
+                self.parts.pop();
+            }
+        }
+    }
+}
