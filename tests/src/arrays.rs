@@ -216,6 +216,18 @@ fn transposes_of_every_aspect_are_copied_right() -> Result<()> {
 }
 
 #[test]
+fn slice_set_keeps_a_margin_of_one_element() -> Result<()> {
+    let device = device();
+    device.set_host_compute(false);
+    for (rows, len, start, end) in [(1, 533, 1, 532), (6, 4, 1, 4), (5, 130, 1, 130), (9, 64, 0, 63), (8, 8, 1, 7)] {
+        let x = Tensor::from_vec((0..rows * len).map(|at| at as f32).collect(), [rows, len], &device)?;
+        let expected = (0..rows * len).map(|at| if (start..end).contains(&(at % len)) { -1.0 } else { at as f32 });
+        assert_eq!(x.slice_set(s![.., start..end], -1)?.to_vec::<f32>()?, Vec::from_iter(expected), "{rows} by {len}");
+    }
+    Ok(())
+}
+
+#[test]
 fn slice_set_works_in_place_only_when_nobody_else_sees_the_tensor() -> Result<()> {
     let device = device();
     let mut cache = Tensor::zeros([64, 100], DType::F32, &device)?;

@@ -1,5 +1,8 @@
 //! How a process starts and ends.
 
+use std::collections::HashSet;
+use std::path::Path;
+
 use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor};
 
 use crate::support::*;
@@ -104,17 +107,19 @@ fn an_isolated_device_takes_its_thread_with_it() -> Result<()> {
         rerun("process::an_isolated_device_takes_its_thread_with_it", 1, &[]);
         return Ok(());
     }
-    let workers = || {
-        let names = std::fs::read_dir("/proc/self/task")
-            .unwrap()
-            .flatten()
-            .map(|task| std::fs::read_to_string(task.path().join("comm")));
-        names.flatten().filter(|name| matches!(name.trim(), "latens-cpu" | "latens-cuda:0")).count()
+    let workers = || -> HashSet<_> {
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path());
+        let name = |task: &Path| std::fs::read_to_string(task.join("comm")).unwrap_or_default();
+        tasks.filter(|task| matches!(name(task).trim(), "latens-cpu" | "latens-cuda:0")).collect()
     };
-    // The driver's own threads take the name of the worker that starts them, so only the change counts.
+    // The driver's own threads take the name of the worker that starts them, so let it start them first.
+    let first = device();
+    assert_eq!((Tensor::ones([100], DType::F32, &first)? + 1).to_vec::<f32>()?, [2.0; 100]);
+    let before = workers();
     let unread = (0..10).map(|_| Ok(Tensor::ones([100], DType::F32, &device())? + 1)).collect::<Result<Vec<_>>>()?;
-    let with_them = workers();
+    eventually(|| workers().difference(&before).count() >= 10);
+    let theirs = &workers() - &before;
     drop(unread);
-    eventually(|| workers() + 10 <= with_them);
+    eventually(|| theirs.difference(&workers()).count() >= 10);
     Ok(())
 }

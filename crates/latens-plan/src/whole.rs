@@ -84,7 +84,12 @@ pub fn seed(structure: &Structure, value: ValueId, inputs: &[ValueId]) -> Seed {
 
 /// The kernel that copies `axes` from buffer 0 to the same place in buffer 1, with its offset.
 fn copy(dtype: DType, axes: &[(usize, isize)], offset: usize) -> (Task, usize) {
-    let (columns, strides): (Dims, Strides) = axes.iter().copied().unzip();
+    // A back end takes the last axis for the one that moves, so none but a lone axis has length 1.
+    let mut axes: Vec<_> = axes.iter().copied().filter(|axis| axis.0 > 1).collect();
+    if axes.is_empty() {
+        axes.push((1, 1));
+    }
+    let (columns, strides): (Dims, Strides) = axes.into_iter().unzip();
     let actions = [Action::Load { buffer: 0, access: 0 }, Action::Store { buffer: 1, access: 0, value: 0 }];
     let kernel = Kernel {
         rows: Dims::new(),

@@ -43,7 +43,7 @@ impl Hardware {
     /// The work of a product that an idle device should start on at once: it takes about as long as
     /// recording and planning the rest of a loop's step. The CPU has no core to spare for that.
     pub(crate) fn early_work(self) -> u64 {
-        if self == Self::Cpu || std::env::var_os("TEMPE").is_some() { u64::MAX } else { 1 << 21 }
+        if self == Self::Cpu { u64::MAX } else { 1 << 21 }
     }
 
     /// The estimated work, in element-ops, past which a window should close: a millisecond or so on

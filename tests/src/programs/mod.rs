@@ -87,7 +87,13 @@ fn compare(steps: &[Step], slot: usize, outcome: Result<Tensor>, setup: Setup) -
     match (outcome, &steps[slot].expected) {
         (Err(error), _) if setup.limit.is_some() && error.kind() == ErrorKind::OutOfMemory => {}
         (Ok((bits, shape)), Ok(expected)) => {
-            prop_assert!((shape, bits) == *expected, "slot {slot} differs in {setup:?}")
+            let unequal = || bits.iter().zip(&expected.1).enumerate().filter(|(_, (got, wanted))| got != wanted);
+            prop_assert!(
+                (&shape, &bits) == (&expected.0, &expected.1),
+                "slot {slot} of shape {shape:?} differs in {setup:?} on {:?}: (place, (got, wanted)) is {:x?}",
+                std::thread::current().name(),
+                Vec::from_iter(unequal().take(4))
+            )
         }
         (Err(error), Err((_, expected))) => prop_assert_eq!(&cause(&error), expected, "slot {} in {:?}", slot, setup),
         (outcome, _) => prop_assert!(false, "slot {slot} gave {:?} in {setup:?}", outcome.map(|pair| pair.1)),
