@@ -96,3 +96,18 @@ fn axes_come_in_many_forms() -> Result<()> {
     }
     Ok(())
 }
+
+/// On a GPU the parts of a column are joined by threads that fill only some of a warp. Each sum has
+/// its own values, so that nothing left over from the last can pass for it.
+#[test]
+fn every_part_of_a_split_column_is_joined() -> Result<()> {
+    let device = device();
+    for columns in [2, 3, 7, 12] {
+        for (value, rows) in (1_u8..).zip((2001..40_000).step_by(1750)) {
+            let x = Tensor::from_vec(vec![f32::from(value); rows * columns], [rows, columns], &device)?;
+            let expected = vec![f32::from(value) * rows as f32; columns];
+            assert_eq!(x.sum(0)?.to_vec::<f32>()?, expected, "{rows} by {columns}");
+        }
+    }
+    Ok(())
+}

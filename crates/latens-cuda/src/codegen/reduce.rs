@@ -166,7 +166,7 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
             "const u32 from = below * {each}, taken = from < {parts_word} ? min((u32){each}, {parts_word} - from) : 0;"
         );
         for (at, _) in kernel.reductions() {
-            emit!(body.out, "tree{at}.push_all(parts{at} + from * {across}, {across}, taken);");
+            emit!(body.out, "tree{at}.push_all(parts{at} + from * {across}, {across}, taken, {each});");
             emit!(body.out, "r{at} = fold_lanes<Fold{at}, {lanes}>(tree{at}.total(taken));");
             fold_block(&mut body.out, at);
         }

@@ -105,7 +105,7 @@ impl Writer {
             let [from, to, bytes, flag] = [0, 1, 2, 3].map(|part| self.word(Word::Post(part)));
             self.definitions += POST;
             self.text = format!(
-                "  [&] {{\n{}  }}();\n  if ({flag} == 0) return;\n  __syncthreads();\n  \
+                "  [&] {{\n{}  }}();\n  if ({flag} == 0) return;\n  __syncwarp();\n  __syncthreads();\n  \
                  if (threadIdx.x < 32) post({from}, {to}, {bytes}, {flag});\n",
                 self.text
             );

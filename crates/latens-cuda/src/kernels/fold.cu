@@ -19,6 +19,7 @@ template <class Fold, int WARPS, class T> INLINE T fold_warps(T value, T* shared
 // Over the threads of a block that are ACROSS apart. The first ACROSS threads get the results.
 template <class Fold, int ACROSS, int DOWN, class T> INLINE T fold_down(T value, T* shared) {
   const u32 place = threadIdx.x / ACROSS;
+  __syncwarp();
   _Pragma("unroll") for (int apart = 1; apart < DOWN; apart *= 2) {
     if (place % (2 * apart) == apart) shared[threadIdx.x] = value;
     __syncthreads();
@@ -43,8 +44,10 @@ template <class Fold, int LEVELS> struct Pairwise {
   }
 
   // Starts again with `count` values that other blocks have written, loading several at a time.
-  __device__ __forceinline__ void push_all(const T* values, u32 apart, u32 count) {
-    for (u32 first = 0; first < count; first += 8) {
+  // Every thread loops as far as `most`. Out of a loop that only some lanes run, CUDA 13.0's code lets
+  // the others go ahead and pass the next barrier without them.
+  __device__ __forceinline__ void push_all(const T* values, u32 apart, u32 count, u32 most) {
+    for (u32 first = 0; first < most; first += 8) {
       T loaded[8];
       UNROLLED(i, 8) if (first + i < count) loaded[i] = __ldcg(values + (first + i) * apart);
       UNROLLED(i, 8) if (first + i < count) push(first + i, loaded[i]);

@@ -16,6 +16,7 @@ const TRIALS: u64 = 3;
 /// Solves A x = b by conjugate gradient, on the CPU and then on a GPU if there is one.
 ///
 /// Without --matrix, each of three trials draws M and x as integers in [-50, 50), and forms A = M Mᵀ and b = A x.
+/// Such an A can be nearly singular, so a small residual may leave x far from the one that was drawn.
 #[derive(Parser)]
 #[command(name = "cg")]
 struct Options {
@@ -80,7 +81,7 @@ fn solve_files(matrix: &Path, rhs: &Path, devices: &[Device], options: &Options)
     }
     let Some((_, x)) = solutions.into_iter().min_by(|first, second| first.0.total_cmp(&second.0)) else {
         let advice = "A must be symmetric positive definite; if it is, raise --max-iter or --tol";
-        return Err(Error::new(ErrorKind::Linalg, format!("it did not converge, so nothing was saved. {advice}")));
+        return Err(Error::new(ErrorKind::Linalg, format!("it did not converge, so there is no x. {advice}")));
     };
     if let Some(out) = &options.out {
         latens::io::save_npy(out, &x.reshape(system.rhs_shape)?)?;
