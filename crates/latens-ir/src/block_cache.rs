@@ -8,7 +8,7 @@ use crate::backend::ALIGNMENT;
 const SLACK: usize = 64 << 20;
 
 /// Free blocks by size class. Blocks in use and free blocks together are kept to twice the peak in
-/// use, plus [`SLACK`], and to the caller's budget.
+/// use, plus `SLACK`, and to the caller's budget.
 pub struct BlockCache<B> {
     /// The blocks of each size, with the time at which each was freed, oldest first.
     free: BTreeMap<usize, Vec<(u64, B)>>,

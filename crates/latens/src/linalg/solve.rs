@@ -10,6 +10,9 @@ use crate::ops::{float_limits, gather, wide_float};
 use crate::tensor::{op, op_many};
 use crate::{DType, Keep, Result, Tensor};
 
+/// A power of two above the most by which a matrix's norm can exceed its largest element.
+const HEADROOM: f64 = 65536.0;
+
 /// The half of a matrix that is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -119,14 +122,18 @@ impl Tensor {
         let results = op_many("lstsq", &[self, b], Ok([dtype, dtype, DType::I64, dtype]), move |inputs| {
             let system = System::new(&inputs[0], &inputs[1])?;
             let (a, b) = (inputs[0].cast(system.compute)?, &system.b);
-            let ((_, rows, columns), Svd { u, s, vh }) = (matrix_shape(&a)?, a.svd()?);
+            // Near the top of the range the largest singular value may overflow, where the solution does not.
+            let peak = Stack::new(&a)?.peak.reshaped(&[&system.own[..], &[1, 1]].concat())?;
+            let is_huge = (&peak * HEADROOM).isinf()?;
+            let shrink = is_huge.select(1.0 / HEADROOM, peak.ones_like()?)?;
+            let ((_, rows, columns), Svd { u, s, vh }) = (matrix_shape(&a)?, (&a * &shrink).svd()?);
             let largest = s.narrow(s.ndim()? - 1, 0, rows.min(columns).min(1))?;
             let is_kept = s.gt(largest * (float_limits(system.compute)[0] * rows.max(columns) as f64))?;
-            let along = u.matrix_transpose()?.matmul(b)? / s.expand_dims(-1)?;
+            let along = u.matrix_transpose()?.matmul(&(b * &shrink))? / s.expand_dims(-1)?;
             let x = vh.matrix_transpose()?.matmul(&is_kept.expand_dims(-1)?.select(along, 0)?)?;
             let residuals = (a.matmul(&x)? - b).square()?.sum(-2)?;
             let [x, residuals] = [x, residuals].map(|part| if system.is_vector { part.squeeze(-1) } else { Ok(part) });
-            Ok([x?.cast(dtype)?, residuals?.cast(dtype)?, is_kept.sum(-1)?, s.cast(dtype)?])
+            Ok([x?.cast(dtype)?, residuals?.cast(dtype)?, is_kept.sum(-1)?, (s / shrink.squeeze(-1)?).cast(dtype)?])
         });
         results.map(|[solution, residuals, rank, singular_values]| Lstsq { solution, residuals, rank, singular_values })
     }
