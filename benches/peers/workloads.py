@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import models
 import numpy as np
 from libraries import Array, Peer
 
@@ -231,6 +232,10 @@ def polar(shape: tuple[int, ...], dtype: str, peer: Peer) -> Case | None:
     return Case(by_svd, is_slow=peer.on_gpu)
 
 
+def gpt2_decode(peer: Peer) -> Case | None:
+    return Case(models.decode(peer, 256), unit="ms/token", scale=1e3 / 256) if peer.is_torch else None
+
+
 POLAR_SHAPES = {
     "256": (256, 256),
     "512": (512, 512),
@@ -269,6 +274,8 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "monte_carlo": monte_carlo,
     "multinomial_1": functools.partial(multinomial, 1),
     "multinomial_64": functools.partial(multinomial, 64),
+    "gpt2_decode": gpt2_decode,
+    "train_step": lambda peer: Case(models.train(peer), calls=10) if peer.is_torch else None,
 }
 WORKLOADS |= {
     f"polar_{name}_f{bits}": functools.partial(polar, shape, f"float{bits}")

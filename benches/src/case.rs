@@ -58,6 +58,11 @@ impl Case {
         Case { unit: (unit, 1e6 / parts as f64), ..self }
     }
 
+    /// Reports milliseconds for each of the `parts` of a call.
+    pub fn parts(self, unit: &'static str, parts: usize) -> Case {
+        Case { unit: (unit, 1e3 / parts as f64), ..self }
+    }
+
     pub fn over(self, amount: usize) -> Case {
         Case { amount, ..self }
     }

@@ -7,17 +7,27 @@ mod solver;
 
 use latens::ndarray::{Array1, Array2};
 use latens::random::{Distribution::Integers, Rng};
+use latens::shard::{Mesh, Placement::Shard};
 use latens::{DType, Device, Result, Tensor};
 
 use crate::case::{Case, Size, agrees, doubles, normal};
 
 pub fn cg(device: &Device, size: Size) -> Result<Case> {
+    cg_placed(device, size, Ok)
+}
+
+pub fn cg_mesh_of_one(device: &Device, size: Size) -> Result<Case> {
+    let mesh = Mesh::local(std::slice::from_ref(device), [1])?;
+    cg_placed(device, size, |x| x.distribute(&mesh, &[Shard(0)]))
+}
+
+fn cg_placed(device: &Device, size: Size, place: impl Fn(Tensor) -> Result<Tensor>) -> Result<Case> {
     let n = size.of(2000);
     let iterations = if device.is_cuda() { 500 } else { 200 };
     let mut rng = Rng::new(0);
     let mut draw = |shape: &[usize]| rng.sample(Integers { low: -50, high: 50 }, shape, DType::F64, device);
     let m = draw(&[n, n])?;
-    let a = m.matmul(&m.transpose(0, 1)?)?;
+    let a = place(m.matmul(&m.transpose(0, 1)?)?)?;
     let b = a.matmul(&draw(&[n])?)?;
     let (host_a, host_b) =
         (Array2::from_shape_vec([n, n], doubles(&a)?).expect("A is square"), Array1::from(doubles(&b)?));

@@ -5,6 +5,7 @@ mod case;
 mod growth;
 mod linalg;
 mod loops;
+mod models;
 mod random;
 mod solvers;
 mod sweep;
@@ -21,6 +22,7 @@ type Prepare = fn(&Device, Size) -> Result<Case>;
 const WORKLOADS: &[(&str, Prepare)] = &[
     ("cg", loops::cg),
     ("cg_drop_enabled", loops::cg_drop_enabled),
+    ("cg_mesh_of_one", loops::cg_mesh_of_one),
     ("small_ops", loops::small_ops),
     ("round_trip", loops::round_trip),
     ("branches", loops::branches),
@@ -61,6 +63,9 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("polar_batch_f64", |device, size| linalg::polar([1024, 64, 64], F64, device, size)),
     ("recompute_free", |device, size| loops::recompute(None, device, size)),
     ("recompute_30", |device, size| loops::recompute(Some(0.3), device, size)),
+    ("gpt2_decode", models::gpt2_decode),
+    ("train_step", |device, size| models::train_step(None, device, size)),
+    ("train_step_40", |device, size| models::train_step(Some(0.4), device, size)),
 ];
 
 /// Times workloads on the device that LATENS_DEVICE names, and checks each result.

@@ -2,7 +2,7 @@
 
 use latens::{DType, Device, Keep, Result, Tensor};
 
-use crate::runtime::solver::conjugate_gradient;
+use crate::solver::conjugate_gradient;
 use crate::support::*;
 
 /// The kernels that `program` launches.
@@ -124,5 +124,19 @@ fn one_kernel_serves_many_sizes() -> Result<()> {
         assert_eq!((Tensor::new(vec![1_f32; len], &device)? * 2).to_vec::<f32>()?, vec![2.; len]);
     }
     assert_eq!(device.stats().kernels_compiled, 1);
+    Ok(())
+}
+
+#[test]
+fn an_operand_that_the_compiler_can_tell_gives_the_same_bits() -> Result<()> {
+    let ops = [Tensor::tanh, Tensor::exp, Tensor::erf, Tensor::sin, Tensor::log1p, Tensor::atan, Tensor::sinh];
+    for dtype in [DType::F32, DType::F64] {
+        let [alone, fused] = [at_level(latens::AsyncLevel::Sync), device()].map(|device| {
+            let x = Tensor::new(vec![3_i64; 40], &device)?;
+            let results = ops.iter().map(|op| op(&x.eq(&x)?.cast(dtype)?)).collect::<Result<Vec<_>>>()?;
+            results.iter().map(bits).collect::<Result<Vec<_>>>()
+        });
+        assert_eq!(alone?, fused?);
+    }
     Ok(())
 }

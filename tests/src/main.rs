@@ -8,6 +8,7 @@ mod conformance;
 mod failures;
 mod files;
 mod fusion;
+mod gradients;
 mod levels;
 mod linalg;
 mod memory;
@@ -18,4 +19,7 @@ mod random;
 mod reductions;
 mod replay;
 mod runtime;
+mod sharding;
+#[path = "../../crates/latens/examples/cg/solver.rs"]
+mod solver;
 mod support;

@@ -1,8 +1,5 @@
 //! Long runs, threads and devices.
 
-#[path = "../../crates/latens/examples/cg/solver.rs"]
-pub mod solver;
-
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -18,7 +15,7 @@ fn conjugate_gradient_converges_with_the_same_bits_at_every_level() -> Result<()
     for device in LEVELS.map(at_level) {
         let (m, answer) = (noise(&[150, 150], DType::F64, 1, &device)?, noise(&[150], DType::F64, 2, &device)?);
         let a = m.matmul(&m.transpose(0, 1)?)? + Tensor::eye(150, DType::F64, &device)?;
-        let (x, iterations) = solver::conjugate_gradient(&a, &a.matmul(&answer)?, 1e-10, 500)?;
+        let (x, iterations) = crate::solver::conjugate_gradient(&a, &a.matmul(&answer)?, 1e-10, 500)?;
         assert!(iterations.is_some());
         assert!(doubles(&x)?.iter().zip(doubles(&answer)?).all(|(x, answer)| (x - answer).abs() < 1e-9));
         solutions.push(bits(&x)?);

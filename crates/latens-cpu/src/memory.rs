@@ -77,6 +77,10 @@ impl Memory for Buffer {
     fn bytes(&self) -> usize {
         self.bytes
     }
+
+    fn address(&self) -> u64 {
+        address(self).expose_provenance() as u64
+    }
 }
 
 impl Drop for Buffer {

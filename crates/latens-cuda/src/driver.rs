@@ -58,7 +58,7 @@ pub fn has_fast_doubles(ordinal: usize) -> bool {
 /// One card's primary context, and what all devices on the card share. It lasts as long as the process.
 pub struct Gpu {
     ordinal: usize,
-    context: sys::CUcontext,
+    pub context: sys::CUcontext,
     /// The compute capability, such as 90.
     pub architecture: i32,
     pub memory: usize,

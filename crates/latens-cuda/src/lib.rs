@@ -17,6 +17,7 @@ mod library;
 mod mailbox;
 mod memory;
 mod modules;
+mod nccl;
 mod nvrtc;
 mod solver;
 mod transfer;
@@ -32,6 +33,7 @@ use latens_ir::task::Task;
 
 pub use driver::{device_count, has_fast_doubles};
 pub use exit::watch_thread;
+pub use nccl::{Nccl, NcclId};
 
 use crate::driver::{Event, Gpu, Stream};
 use crate::lanes::{EXPRESS, Lanes, MAIN, SIDE};
@@ -116,6 +118,14 @@ impl Backend for Cuda {
 
     fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()> {
         self.transfers.upload(current(&self.launcher)?, memory, bytes)
+    }
+
+    fn can_adopt(&self, download: &dyn Download) -> bool {
+        transfer::can_adopt(download)
+    }
+
+    fn adopt(&mut self, memory: &dyn Memory, source: &dyn Memory, download: &dyn Download) -> Result<()> {
+        self.transfers.adopt(self.main.gpu, memory, source, download)
     }
 
     fn download(&mut self, memory: &dyn Memory, range: Range<usize>) -> Result<Box<dyn Download>> {

@@ -102,6 +102,13 @@ impl Needed {
     }
 }
 
+/// Opens a library that `cudarc` has no part in, for good.
+pub fn open(file: &str) -> Option<&'static Library> {
+    let mut paths = std::iter::once(PathBuf::from(file)).chain(folders().map(|folder| folder.join(file)));
+    // SAFETY: as in `probe`.
+    paths.find_map(|path| unsafe { Library::new(path) }.ok()).map(|library| &*Box::leak(Box::new(library)))
+}
+
 /// Where to look when the loader's own search fails.
 fn folders() -> impl Iterator<Item = PathBuf> {
     let listed = env::var_os("LATENS_CUDA_LIBRARY_PATH").map(|list| env::split_paths(&list).collect::<Vec<_>>());

@@ -109,6 +109,10 @@ impl Memory for Buffer {
     fn bytes(&self) -> usize {
         self.bytes
     }
+
+    fn address(&self) -> u64 {
+        self.address
+    }
 }
 
 impl Drop for Buffer {

@@ -1,5 +1,6 @@
 //! Copies between host and device. Large ones go through pinned memory, on streams of their own.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -121,6 +122,24 @@ impl Transfers {
         staging.send(address(memory), bytes).and(compute.wait_for(&Event::after(&staging.stream)?))
     }
 
+    /// Copies straight from a GPU, on the upload's stream. It waits, since the source is then let go.
+    pub fn adopt(
+        &mut self,
+        gpu: &'static Gpu,
+        memory: &dyn Memory,
+        source: &dyn Memory,
+        download: &dyn Download,
+    ) -> Result<()> {
+        let Parcel { gpu: owner, range, .. } = (download as &dyn Any).downcast_ref().expect("it can be adopted");
+        assert!(range.end <= source.bytes() && range.len() == memory.bytes());
+        let (stream, entered) = (&Staging::get(&mut self.up, gpu)?.stream, gpu.enter()?);
+        let (to, from) = (address(memory), address(source) + range.start as u64);
+        // SAFETY: both ranges are within their blocks, which outlive the copy.
+        unsafe { call!(cuMemcpyPeerAsync(to, gpu.context, from, owner.context, range.len(), stream.raw))? };
+        drop(entered);
+        Event::after(stream)?.wait()
+    }
+
     pub fn download(
         &mut self,
         compute: &Arc<Stream>,
@@ -139,6 +158,11 @@ impl Transfers {
         let launch = |words: mailbox::Post| unsafe { post.launch(compute, 1, 32, &words) };
         Ok(Box::new(Letter::posted_by(compute, memory, range, launch)?.0))
     }
+}
+
+/// Whether it is a GPU's, and long enough to go through the upload's stream.
+pub fn can_adopt(download: &dyn Download) -> bool {
+    (download as &dyn Any).downcast_ref::<Parcel>().is_some_and(|parcel| parcel.range.len() > INLINE)
 }
 
 /// A large result, which its reader fetches once it has been computed.

@@ -39,6 +39,16 @@ pub trait Backend {
     /// Copies host bytes to the start of `memory`, which has just been allocated for that.
     fn upload(&mut self, memory: &dyn Memory, bytes: &[u8]) -> Result<()>;
 
+    /// Whether [`adopt`](Self::adopt) takes this download of another device's.
+    fn can_adopt(&self, _download: &dyn Download) -> bool {
+        false
+    }
+
+    /// As [`upload`](Self::upload), from a finished download of `source`, without passing through the host.
+    fn adopt(&mut self, _memory: &dyn Memory, _source: &dyn Memory, _download: &dyn Download) -> Result<()> {
+        Err(crate::err!(Internal, "this device copies only from the host"))
+    }
+
     /// Starts to fetch `range` of `memory`, which the caller keeps unchanged until it has read it.
     fn download(&mut self, memory: &dyn Memory, range: Range<usize>) -> Result<Box<dyn Download>>;
 
@@ -123,6 +133,9 @@ pub struct Ran {
 pub trait Memory: Any + Send + Sync {
     /// The size that was asked for.
     fn bytes(&self) -> usize;
+
+    /// Where it starts, in its device's address space.
+    fn address(&self) -> u64;
 }
 
 /// A compiled task.
@@ -171,7 +184,7 @@ pub trait Fence: Send + Sync {
 }
 
 /// Bytes on their way to the host.
-pub trait Download: Send {
+pub trait Download: Any + Send {
     /// Whether [`read`](Self::read) may be called. This never blocks.
     fn is_done(&self) -> Result<bool>;
 

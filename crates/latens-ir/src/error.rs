@@ -121,7 +121,17 @@ impl Error {
         Error(Arc::new(Repr::Direct { kind, detail, site }))
     }
 
-    fn site(&self) -> Option<Site> {
+    /// What went wrong, without where.
+    #[doc(hidden)]
+    pub fn message(&self) -> String {
+        match &*self.0 {
+            Repr::Direct { kind, detail, .. } => Self::direct(*kind, detail.clone(), None).to_string(),
+            Repr::Deferred(error) => error.cause.message(),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn site(&self) -> Option<Site> {
         match &*self.0 {
             Repr::Direct { site, .. } => *site,
             Repr::Deferred(error) => Some(error.site),

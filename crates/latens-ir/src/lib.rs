@@ -12,6 +12,7 @@ pub mod kernel;
 pub mod layout;
 mod map_op;
 pub mod number;
+pub mod parcel;
 pub mod polar;
 mod primitive;
 pub mod random;

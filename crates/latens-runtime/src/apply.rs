@@ -2,7 +2,7 @@
 
 use latens_cpu::{HOST_ELEMENTS, HostLanes};
 use latens_ir::layout::numel;
-use latens_ir::{DType, Error, MapOp, Primitive, Result};
+use latens_ir::{DType, Error, Layout, MapOp, Primitive, Result};
 use latens_plan::Operand;
 use smallvec::SmallVec;
 
@@ -75,6 +75,19 @@ impl Value {
         };
         let op = NewOp { primitive, compute, shape, operands: &operands[..inputs.len()], guard };
         Value::recorded(device, || device.admit().op(op))
+    }
+
+    /// The `part` of an `Iota` or a `Random` of `shape`, whose `I64` operands are `scalars`.
+    pub fn generate(
+        device: &Device,
+        source: Primitive,
+        dtype: DType,
+        scalars: &[u64],
+        shape: &[usize],
+        part: &Layout,
+    ) -> Result<Value> {
+        let scalars: SmallVec<[_; 3]> = scalars.iter().map(|&bits| Operand::Scalar(bits, DType::I64)).collect();
+        Value::recorded(device, || device.admit().part(source, dtype, shape, &scalars, part))
     }
 
     /// Makes this the result of `op` on itself and `other`, if that can be recorded with no new node: a

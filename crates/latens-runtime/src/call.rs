@@ -34,7 +34,7 @@ pub fn within<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// The current site.
 #[inline]
-pub(crate) fn site() -> Site {
+pub fn site() -> Site {
     CURRENT.get().map_or(Site::here("record"), |call| call.site)
 }
 

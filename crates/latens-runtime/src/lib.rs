@@ -7,6 +7,7 @@ mod apply;
 pub mod call;
 mod deferred;
 mod device;
+mod exchange;
 mod failure;
 mod hardware;
 mod level;
@@ -22,8 +23,10 @@ mod worker;
 
 pub use apply::{Guard, Input};
 pub use device::{Device, Pause};
+pub use exchange::Courier;
 pub use hardware::Hardware;
 pub use level::AsyncLevel;
 pub use readback::{Arrival, HostArray, Readback};
 pub use stats::Stats;
+pub use storage::parse_size;
 pub use value::{HostBytes, Value};

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU16, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use latens_cpu::HostLanes;
+use latens_ir::backend::Download;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Dims, Layout, Primitive, Site};
 use latens_plan::Operand;
@@ -66,6 +67,8 @@ pub struct Upload {
 pub enum Origin {
     Host(HostBytes),
     Device(Readback),
+    /// On another GPU, from which they can be copied directly.
+    Peer(Arc<Storage>, Box<dyn Download>),
     /// Nowhere: the upload is to fail, for a test.
     Fault,
 }

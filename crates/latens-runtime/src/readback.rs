@@ -4,7 +4,7 @@ use std::future::Future;
 use std::ops::Range;
 use std::sync::Arc;
 
-use latens_ir::backend::{Download, Fence, poll_until};
+use latens_ir::backend::{Backend, Download, Fence, poll_until};
 use latens_ir::layout::numel;
 use latens_ir::number::bits_of;
 use latens_ir::{DType, Dims, Error, Number, Result, Site, err};
@@ -14,7 +14,7 @@ use oneshot::{Receiver, Sender, TryRecvError};
 use crate::deferred::{Action, Deferred, Promise};
 use crate::device::Shared;
 use crate::failure::{Check, Order, Taint};
-use crate::node::Handle;
+use crate::node::{Handle, Origin};
 use crate::storage::Storage;
 use crate::value::{Source, Value};
 use crate::{call, worker};
@@ -92,7 +92,7 @@ pub struct Arrival {
     /// The tensor's shape.
     pub shape: Dims,
     dtype: DType,
-    delivery: Delivery,
+    pub(crate) delivery: Delivery,
 }
 
 /// A tensor's elements on the host.
@@ -118,9 +118,9 @@ impl Value {
         self.read(Want::Bytes)
     }
 
-    /// Computes it, and returns its failure if it has one.
-    pub fn wait(&self) -> Result<()> {
-        self.read(Want::Done)?.wait().map(drop)
+    /// Submits a read of no more than whether it has been computed.
+    pub fn start(&self) -> Result<Readback> {
+        self.read(Want::Done)
     }
 
     /// Submits a read now, and passes its outcome to `finish` on another thread.
@@ -212,6 +212,18 @@ impl Readback {
         match taint.wait() {
             Some(check) => Err(check.clone()),
             None => arrived.map(|()| Arrival { shape, dtype: self.dtype, delivery }).map_err(failed),
+        }
+    }
+
+    /// Waits, and gives the bytes for an upload by `backend`. It tells nobody of a failure.
+    pub(crate) fn origin(self, backend: &dyn Backend) -> Result<Origin, Arc<Check>> {
+        let site = self.site;
+        match self.outcome()? {
+            Arrival { delivery: Delivery::Device(storage, download), .. } if backend.can_adopt(&*download) => {
+                Ok(Origin::Peer(storage, download))
+            }
+            arrival => (arrival.to_vec::<u8>().map(|bytes| Origin::Host(Box::new(bytes))))
+                .map_err(|error| Check::failed(Order::next(), site, error)),
         }
     }
 

@@ -10,11 +10,12 @@ use std::sync::{Arc, Weak};
 use crossbeam_channel::Sender;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Dims, Layout, MapOp, Primitive, ReduceOp, Site};
-use latens_plan::{Demand, OpKind, Operand};
+use latens_plan::{Demand, OpKind, Operand, ValueId};
 
 use crate::call;
 use crate::deferred::Deferred;
 use crate::device::Shared;
+use crate::exchange::Exchange;
 use crate::failure::{Describe, Order};
 use crate::node::{Handle, Hold, Node};
 use crate::pressure::Pressure;
@@ -118,10 +119,7 @@ impl Recorder {
         if let Some((check, describe)) = check {
             self.window.guards.push(Guarded { check, guarded: value, order: Order::next(), describe });
         }
-        let mut node = Node::new(op.shape, op.primitive.result_dtype(op.compute));
-        *node.origin.get_mut() = value.index() as u16;
-        let handle = Handle::new(node);
-        ops.nodes[value.index()] = Some(Hold::to(&handle));
+        let handle = self.handle(value, op.shape, op.primitive.result_dtype(op.compute));
         self.work = self.work.saturating_add(work);
         let is_narrow = is_product && 8 * numel(&handle.shape) <= numel(first_shape);
         if is_narrow {
@@ -174,12 +172,51 @@ impl Recorder {
 
     /// Closes the window with a read.
     pub fn read(&mut self, read: Read) {
-        read.node.mark_used();
-        if let Some(value) = self.window.ops.made_here(&read.node) {
-            self.window.ops.graph.structure.ops[value.index()].demand = Demand::Written;
-        }
+        self.demand(&read.node);
         self.window.read = Some(read);
         self.send();
+    }
+
+    /// Closes the window with a collective.
+    pub fn exchange(&mut self, exchange: Exchange) {
+        exchange.sends.iter().for_each(|(_, node, _)| self.demand(node));
+        self.window.exchange = Some(Box::new(exchange));
+        self.send();
+    }
+
+    fn demand(&mut self, node: &Arc<Node>) {
+        node.mark_used();
+        if let Some(value) = self.window.ops.made_here(node) {
+            self.window.ops.graph.structure.ops[value.index()].demand = Demand::Written;
+        }
+    }
+
+    /// Records the `part` of a source of `shape`. Nobody can see the whole, so it is never written.
+    pub fn part(
+        &mut self,
+        source: Primitive,
+        compute: DType,
+        shape: &[usize],
+        scalars: &[NodeOperand],
+        part: &Layout,
+    ) -> Handle {
+        let (site, ops) = (self.begin_entry(), &mut self.window.ops);
+        let whole = Operand::Value(ops.record(OpKind::Primitive(source), compute, shape, scalars, site), Some(part));
+        let value = ops.push(OpKind::Primitive(Primitive::Map(MapOp::Copy)), compute, &part.shape, &[whole], site);
+        let handle = self.handle(value, part.shape.clone(), compute);
+        self.work += part.numel() as u64;
+        self.end_entry(false);
+        handle
+    }
+
+    /// A node for the op that has just been recorded.
+    #[inline]
+    fn handle(&mut self, value: ValueId, shape: Dims, dtype: DType) -> Handle {
+        let mut node = Node::new(shape, dtype);
+        *node.origin.get_mut() = value.index() as u16;
+        let handle = Handle::new(node);
+        self.window.ops.nodes[value.index()] = Some(Hold::to(&handle));
+        handle
     }
 
     /// Hands the window to the worker, if it holds anything.

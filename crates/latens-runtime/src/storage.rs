@@ -23,6 +23,16 @@ impl Storage {
     }
 }
 
+impl Memory for Storage {
+    fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    fn address(&self) -> u64 {
+        self.memory.address()
+    }
+}
+
 impl Drop for Storage {
     fn drop(&mut self) {
         self.owner.counters.bytes_in_use.subtract(self.memory.bytes());

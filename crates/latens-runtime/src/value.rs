@@ -134,7 +134,7 @@ impl Value {
     }
 
     #[inline]
-    fn whole(device: &Device, node: Handle) -> Value {
+    pub(crate) fn whole(device: &Device, node: Handle) -> Value {
         Value { device: device.clone(), dtype: node.dtype, source: Source::Placed(Placed { node, view: None }) }
     }
 
@@ -196,20 +196,26 @@ impl Value {
 
     /// The same elements on another device.
     pub fn to_device(&self, target: &Device) -> Result<Value> {
+        self.depart(target)?()
+    }
+
+    /// The first half of [`to_device`](Self::to_device), which returns the second. If several devices send
+    /// before any receives, none waits for more than it needs.
+    pub fn depart(&self, target: &Device) -> Result<impl FnOnce() -> Result<Value>> {
         self.check()?;
-        match self.known_shape() {
-            _ if *target == self.device => Ok(self.clone()),
-            Some(shape) if !self.is_known() => {
-                Value::staged(target, self.dtype, shape, Origin::Device(self.read(Want::Bytes)?))
-            }
-            _ => {
+        let is_read = *target != self.device && self.known_shape().is_some() && !self.is_known();
+        let readback = is_read.then(|| self.read(Want::Bytes)).transpose()?;
+        Ok(move || match readback {
+            Some(readback) => Value::staged(target, self.dtype, self.shape()?, Origin::Device(readback)),
+            None if *target == self.device => Ok(self.clone()),
+            None => {
                 let upload = |device: &Device, _: &[Value], mut arrays: Vec<crate::HostArray>| {
                     let array = arrays.swap_remove(0);
                     Ok(vec![Value::upload(device, array.dtype, &array.shape, Box::new(array.bytes))?])
                 };
                 Ok(Value::defer(target, &[], &[self], &[self.dtype], Box::new(upload))?.swap_remove(0))
             }
-        }
+        })
     }
 
     /// Frees its node's bytes, if they can be made again.

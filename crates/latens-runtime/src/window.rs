@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::deferred::Deferred;
+use crate::exchange::Exchange;
 use crate::failure::{Describe, Order};
 use crate::node::{Hold, Node};
 use crate::pressure::Charge;
@@ -172,6 +173,7 @@ pub struct Window {
     /// Uploads that no op needs are done after the ops.
     pub uploads: Vec<Hold>,
     pub read: Option<Read>,
+    pub exchange: Option<Box<Exchange>>,
     pub deferred: Vec<Deferred>,
     pub charge: Option<Charge>,
     /// The sum of [`estimate_work`] over the ops.

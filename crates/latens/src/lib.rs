@@ -20,22 +20,26 @@
 mod args;
 mod device;
 mod display;
+mod grad;
 pub mod io;
 pub mod linalg;
 mod ops;
 pub mod random;
 mod read;
+mod record;
+pub mod shard;
 mod tensor;
 pub mod testing;
 
 pub use half::{bf16, f16};
 pub use latens_ir::{AsyncError, DType, Error, ErrorKind, Result};
-pub use latens_runtime::{AsyncLevel, Stats};
+pub use latens_runtime::{AsyncLevel, Stats, parse_size};
 pub use ndarray;
 
 pub use args::SliceItem::NewAxis;
 pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, SliceIndex, SliceItem, SliceRange, TensorData};
 pub use device::Device;
+pub use grad::{Params, grad, value_and_grad};
 pub use ops::{Indexing, PadMode, Side, Unique, einsum};
 pub use tensor::Tensor;
 

@@ -2,10 +2,11 @@
 
 use latens_ir::number::bits_of;
 use latens_ir::{Number, ensure, err};
-use latens_runtime::Arrival;
+use latens_runtime::{Arrival, Value};
 use ndarray::ArrayD;
+use smallvec::SmallVec;
 
-use crate::tensor::call;
+use crate::record::call;
 use crate::{Element, Error, Result, Scalar, Tensor};
 
 /// Reading. Each of these hands the recorded work over, and gives any failure that the tensor has.
@@ -25,7 +26,7 @@ impl Tensor {
             let shape = self.shape()?;
             ensure!(self.size()? == 1, Shape, "shape {shape:?} does not have exactly one element; use to_vec");
             let element = &mut [0; 8][..self.dtype().size()];
-            self.0.fetch()?.wait()?.copy_to(element)?;
+            self.whole()?.fetch()?.wait()?.copy_to(element)?;
             let value = Number::decode(bits_of(element), self.dtype());
             let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
             T::from_number(value)
@@ -36,14 +37,14 @@ impl Tensor {
     /// The elements in row-major order. `T` must be the dtype.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        call("to_vec", || elements(&self.holding::<T>()?.0.fetch()?.wait()?))
+        call("to_vec", || elements(&self.holding::<T>()?.whole()?.fetch()?.wait()?))
     }
 
     /// The elements as an `ndarray` array. `T` must be the dtype.
     #[track_caller]
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         call("to_ndarray", || {
-            let arrival = self.holding::<T>()?.0.fetch()?.wait()?;
+            let arrival = self.holding::<T>()?.whole()?.fetch()?.wait()?;
             ArrayD::from_shape_vec(&arrival.shape[..], elements(&arrival)?).map_err(Error::other)
         })
     }
@@ -52,18 +53,21 @@ impl Tensor {
     /// executor can await the future.
     #[track_caller]
     pub fn to_vec_async<T: Element>(&self) -> impl Future<Output = Result<Vec<T>>> + Send + 'static + use<T> {
-        let submitted = call("to_vec_async", || self.holding::<T>()?.0.fetch_then(|arrival| elements(&arrival)));
+        let submitted = call("to_vec_async", || self.holding::<T>()?.whole()?.fetch_then(|arrival| elements(&arrival)));
         async { submitted?.await }
     }
 
     /// Computes the tensor and writes it to the device's memory, without copying it to the host.
     #[track_caller]
     pub fn wait(&self) -> Result<()> {
-        call("wait", || self.0.wait())
+        call("wait", || {
+            let reads = self.values().map(Value::start).collect::<Result<SmallVec<[_; 1]>>>()?;
+            reads.into_iter().try_for_each(|read| read.wait().map(drop))
+        })
     }
 
     fn holding<T: Element>(&self) -> Result<&Tensor> {
-        self.0.check()?;
+        self.check()?;
         ensure!(self.dtype() == T::DTYPE, DType, "the tensor holds {}, not {}; cast it first", self.dtype(), T::DTYPE);
         Ok(self)
     }

@@ -4,13 +4,13 @@ use std::fmt;
 
 use latens_runtime::Value;
 
-use crate::tensor::call;
+use crate::record::call;
 use crate::{Device, Result, Tensor};
 
 /// An `F32` scalar that fails on the worker, with kind [`Device`](crate::ErrorKind::Device).
 #[track_caller]
 pub fn simulate_error(device: &Device) -> Result<Tensor> {
-    call("simulate_error", || Value::fault(&device.0).map(Tensor))
+    call("simulate_error", || Value::fault(&device.0).map(Tensor::plain))
 }
 
 /// Holds the device's worker until the guard is dropped, to prove that a call does not wait.

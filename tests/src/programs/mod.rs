@@ -1,8 +1,8 @@
 //! Random programs. Level 0 runs one op at a time, and each of its results is compared with
 //! `ndarray`. Every other way of running the program must then give level 0's bits and failures.
 
-mod draw;
-mod op;
+pub mod draw;
+pub mod op;
 mod oracle;
 
 use std::cell::Cell;

@@ -370,6 +370,9 @@ impl<'a> Body<'a> {
                 _ => format!("convert<{}>({})", type_of(dtype), operands[0]),
             },
             Action::Map(MapOp::Not, _) if dtype == DType::Bool => format!("{} ^ 1", operands[0]),
+            Action::Map(op, _) if !op.is_exact() && dtype.is_float() => {
+                format!("op_{}(unfoldable({}))", op.name(), operands.join("), unfoldable("))
+            }
             Action::Map(op, _) => format!("op_{}({})", op.name(), operands.join(", ")),
             Action::Check { status, .. } => {
                 let [word, flag] = [0, 1].map(|part| self.out.word(Word::Status { status, part }));

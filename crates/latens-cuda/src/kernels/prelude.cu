@@ -18,6 +18,11 @@ template <class T> INLINE T from_bits(u64 bits) { return (T)bits; }
 template <> __device__ __forceinline__ f32 from_bits<f32>(u64 bits) { return __uint_as_float((u32)bits); }
 template <> __device__ __forceinline__ f64 from_bits<f64>(u64 bits) { return __longlong_as_double((i64)bits); }
 
+// The same value, hidden from the compiler: `blockIdx.z` is always 0. Where it can tell an operand, as in
+// tanh(x == x), it evaluates the GPU's approximate instructions itself, to other bits.
+INLINE f32 unfoldable(f32 x) { return __uint_as_float(__float_as_uint(x) ^ blockIdx.z); }
+INLINE f64 unfoldable(f64 x) { return __hiloint2double(__double2hiint(x) ^ blockIdx.z, __double2loint(x)); }
+
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 
 template <int N, class T> INLINE void load_pack(T* values, const T* from) {

@@ -130,19 +130,19 @@ impl Worker {
         self.evictable.touch(node).map_or_else(|| self.upload(node, None), Ok)
     }
 
-    /// Brings an upload's bytes to the host, or fails its node.
+    /// Waits for the bytes of an upload from another device, or fails its node.
     pub(super) fn receive_upload(&mut self, node: &Node) {
         let Some(Upload { from, site, order }) = node.state.lock().history().upload.take().map(|upload| *upload) else {
             return;
         };
-        let bytes = match from {
-            Origin::Host(bytes) => Ok(bytes),
-            Origin::Device(readback) => readback.array().map(|array| Box::new(array.bytes) as _).map_err(Taint::from),
+        let from = match from {
+            Origin::Host(_) | Origin::Peer(..) => Ok(from),
+            Origin::Device(readback) => readback.origin(&*self.backend).map_err(Taint::from),
             Origin::Fault => Err(self.checks.fail(order, site, err!(Device, "this failure was simulated"))),
         };
         let mut state = node.state.lock();
-        match bytes {
-            Ok(bytes) => state.history().upload = Some(Box::new(Upload { from: Origin::Host(bytes), site, order })),
+        match from {
+            Ok(from) => state.history().upload = Some(Box::new(Upload { from, site, order })),
             Err(failure) => state.taint = failure,
         }
     }
@@ -169,20 +169,26 @@ impl Worker {
             self.backend.upload(&*storage.memory, &bytes)?;
         } else {
             let upload = node.state.lock().history().upload.take();
-            let Some(Upload { from: Origin::Host(bytes), .. }) = upload.as_deref() else {
-                let failure = node.state.lock().taint.failure().map(|check| check.tell(None));
-                return Err(failure.unwrap_or_else(|| err!(Internal, "a tensor of shape {:?} has no data", node.shape)));
+            let copied = match upload.as_ref().map(|upload| &upload.from) {
+                Some(Origin::Host(bytes)) => self.backend.upload(&*storage.memory, (**bytes).as_ref()),
+                Some(Origin::Peer(source, download)) => {
+                    self.backend.adopt(&*storage.memory, &*source.memory, &**download)
+                }
+                _ => {
+                    let failure = node.state.lock().taint.failure().map(|check| check.tell(None));
+                    return Err(
+                        failure.unwrap_or_else(|| err!(Internal, "a tensor of shape {:?} has no data", node.shape))
+                    );
+                }
             };
-            self.backend
-                .upload(&*storage.memory, (**bytes).as_ref())
-                .inspect_err(|_| node.state.lock().history().upload = upload)?;
+            copied.inspect_err(|_| node.state.lock().history().upload = upload)?;
         }
         storage.epoch.store(self.epochs.current(), Relaxed);
         self.evictable.fill(node, storage.clone());
         Ok(storage)
     }
 
-    fn allocate(&mut self, bytes: usize, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+    pub(super) fn allocate(&mut self, bytes: usize, frame: Option<&Frame>) -> Result<Arc<Storage>> {
         self.allocate_by(|backend, budget| backend.allocate(bytes, budget), bytes, frame)
     }
 

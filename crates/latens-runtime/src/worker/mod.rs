@@ -2,6 +2,7 @@
 //! reader's behalf.
 
 mod checks;
+mod collective;
 mod evict;
 mod execute;
 mod frame;
@@ -165,7 +166,7 @@ impl Worker {
     }
 
     fn run_window(&mut self, window: Window) {
-        let Window { policy, ops, guards, uploads, read, deferred, charge, work } = window;
+        let Window { policy, ops, guards, uploads, read, exchange, deferred, charge, work } = window;
         // Under a limit nothing runs ahead. And another device may be waiting for a stalled read.
         if self.stalls.is_busy() && (policy.limit.is_some() || uploads.iter().any(|node| node.is_transfer())) {
             self.finish_stalled();
@@ -189,6 +190,7 @@ impl Worker {
                 .for_each(|node| _ = self.upload_or_fail(&Hold::to(&node)));
         }
         self.run_or_stall(part, uploads);
+        exchange.into_iter().for_each(|exchange| self.run_exchange(*exchange));
         self.parked.extend(deferred.into_iter().map(|op| parked::Parked {
             op,
             policy,

@@ -61,6 +61,10 @@ impl AxisList {
     }
 }
 
+pub fn list_of(axes: impl Axes) -> AxisList {
+    axes.list()
+}
+
 mod sealed {
     pub trait Axis: Copy {
         fn number(self) -> super::AxisNumber;

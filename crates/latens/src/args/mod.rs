@@ -7,7 +7,7 @@ mod shape;
 mod slice;
 
 pub use axes::{Axes, Axis, Keep};
-pub(crate) use axes::{AxisList, AxisNumber};
+pub(crate) use axes::{AxisList, AxisNumber, list_of};
 pub use data::TensorData;
 pub(crate) use data::into_bytes;
 pub(crate) use element::Argument;

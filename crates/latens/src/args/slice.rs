@@ -3,9 +3,10 @@
 use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use latens_ir::layout::check_shape;
-use latens_ir::{Dims, Layout, Result, Strides, ensure};
+use latens_ir::{Dims, Result, ensure};
 
 use super::Axis;
+use crate::record::{Region, Span};
 
 /// Describes a part of a tensor, with NumPy's meaning. Each item is for one axis:
 ///
@@ -142,22 +143,21 @@ ranges! {
     RangeToInclusive<A> where A: |range| None, at(range.end), true;
 }
 
-/// The view of `layout` that `items` describe.
-pub fn select_region(layout: &Layout, items: &[SliceItem]) -> Result<Layout> {
+/// The region of `shape` that `items` describe, and its shape once axes have gone and come.
+pub fn select_region(shape: &[usize], items: &[SliceItem]) -> Result<(Region, Dims)> {
     let ellipses = items.iter().filter(|item| **item == SliceItem::Ellipsis).count();
     let named = items.iter().filter(|item| matches!(item, SliceItem::Index(_) | SliceItem::Range { .. })).count();
     ensure!(ellipses <= 1, InvalidArgument, "a slice can have only one `...`");
-    ensure!(named <= layout.shape.len(), Shape, "{named} indices are too many for shape {:?}", layout.shape);
-    let (mut axis, mut offset, mut axes) = (0, layout.offset as i128, Vec::new());
-    let whole = |axis: usize| (layout.shape[axis], layout.strides[axis]);
+    ensure!(named <= shape.len(), Shape, "{named} indices are too many for shape {shape:?}");
+    let (mut axis, mut region, mut lens) = (0, Region::whole(shape), Dims::new());
     for item in items.iter().chain((ellipses == 0).then_some(&SliceItem::Ellipsis)) {
-        let (len, stride) = layout.shape.get(axis).map_or((0, 0), |&len| (len as i128, layout.strides[axis] as i128));
+        let len = shape.get(axis).map_or(0, |&len| len as i128);
         let from_start = |index: i128| if index < 0 { index + len } else { index };
         match *item {
-            SliceItem::NewAxis => axes.push((1, 0)),
+            SliceItem::NewAxis => lens.push(1),
             SliceItem::Ellipsis => {
-                axes.extend((axis..).take(layout.shape.len() - named).map(whole));
-                axis += layout.shape.len() - named;
+                lens.extend_from_slice(&shape[axis..][..shape.len() - named]);
+                axis += shape.len() - named;
             }
             SliceItem::Index(index) => {
                 ensure!(
@@ -165,7 +165,7 @@ pub fn select_region(layout: &Layout, items: &[SliceItem]) -> Result<Layout> {
                     Index,
                     "index {index} is out of range for axis {axis} of length {len}"
                 );
-                (offset, axis) = (offset + from_start(index) * stride, axis + 1);
+                (region.0[axis], axis) = (Span::from(from_start(index) as usize, 1), axis + 1);
             }
             SliceItem::Range { start, end, inclusive, step } => {
                 ensure!(step != 0, InvalidArgument, "the step of axis {axis} is 0");
@@ -174,12 +174,12 @@ pub fn select_region(layout: &Layout, items: &[SliceItem]) -> Result<Layout> {
                 let start = start.map_or(first, |start| clamp(from_start(start)));
                 let end = end.map_or(past, |end| clamp(from_start(end) + i128::from(inclusive) * step.signum()));
                 let count = ((end - start + step - step.signum()) / step).max(0);
-                axes.push((count as usize, if count > 1 { (step * stride) as isize } else { stride as isize }));
-                (offset, axis) = (offset + start * stride, axis + 1);
+                let (start, step) =
+                    (if count > 0 { start as usize } else { 0 }, if count > 1 { step as isize } else { 1 });
+                lens.push(count as usize);
+                (region.0[axis], axis) = (Span { start, len: count as usize, step }, axis + 1);
             }
         }
     }
-    let (shape, strides): (Dims, Strides) = axes.into_iter().unzip();
-    check_shape(&shape)?;
-    Ok(Layout { offset: if shape.contains(&0) { 0 } else { offset as usize }, shape, strides })
+    check_shape(&lens).map(|()| (region, lens))
 }

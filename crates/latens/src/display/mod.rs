@@ -6,7 +6,7 @@ use std::fmt;
 
 use latens_ir::Layout;
 
-use crate::tensor::call;
+use crate::record::call;
 use crate::{Result, Tensor};
 
 /// A tensor with more elements than this is shortened.
@@ -32,8 +32,11 @@ impl fmt::Display for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (dtype, device) = (self.dtype(), self.device());
-        match (self.0.check(), self.known_shape()) {
+        match (self.check(), self.known_shape()) {
             (Err(error), _) => write!(f, "Tensor(failed: {error})"),
+            (_, Some(shape)) if let Some((mesh, placements)) = self.mesh().zip(self.placements()) => {
+                write!(f, "Tensor({shape:?}, {dtype}, {placements:?} on {mesh:?})")
+            }
             (_, Some(shape)) => write!(f, "Tensor({shape:?}, {dtype}, {device})"),
             (_, None) => write!(f, "Tensor(unknown shape, {dtype}, {device})"),
         }
@@ -43,8 +46,9 @@ impl fmt::Debug for Tensor {
 fn render(tensor: &Tensor, precision: Option<usize>) -> Result<String> {
     let (shape, size) = (tensor.shape()?, tensor.size()?);
     let is_cut: Vec<_> = shape.iter().map(|&len| size > THRESHOLD && len > 2 * EDGE).collect();
-    let shown = if size > THRESHOLD { &tensor.view(|layout| Ok(edges(layout, &is_cut)))? } else { tensor };
-    let values: Vec<_> = shown.0.fetch()?.wait()?.into_array()?.numbers().collect();
+    let whole = tensor.whole()?;
+    let shown = if size > THRESHOLD { &whole.view(edges(&*whole.layout()?, &is_cut))? } else { &*whole };
+    let values: Vec<_> = shown.fetch()?.wait()?.into_array()?.numbers().collect();
     Ok(match values[..] {
         [] => "[]".into(),
         [value] if shape.is_empty() => numbers::scalar(value, tensor.dtype(), precision),

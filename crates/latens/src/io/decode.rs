@@ -64,7 +64,7 @@ impl Encoding {
     pub fn upload(&self, bytes: HostBytes, device: &Device) -> Result<Tensor> {
         let bytes = self.decode(bytes)?;
         let upload = || Value::upload(&device.0, self.stored.dtype(), &self.shape, bytes);
-        device.with_async_level(AsyncLevel::Sync, upload).map(Tensor)
+        device.with_async_level(AsyncLevel::Sync, upload).map(Tensor::plain)
     }
 
     /// The bytes as the runtime wants them, uncopied if they already are.

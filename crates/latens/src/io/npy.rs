@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::path::Path;
 
-use latens_ir::{Dims, ensure, err};
+use latens_ir::{ensure, err};
 use latens_runtime::HostBytes;
 use ndarray_npy::npy::header::{Header, Layout};
 
@@ -11,7 +11,7 @@ use super::decode::{Encoding, Endian, Stored};
 use super::format::{Format, NPY_MAGIC};
 use super::sink::{save, write_elements};
 use super::source::{expect_data, load, read_all};
-use crate::tensor::call;
+use crate::record::call;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// NumPy's own limit.
@@ -117,9 +117,7 @@ impl Array {
         let tensor = self.encoding.upload(data, device)?;
         match self.order {
             Layout::Standard => Ok(tensor),
-            Layout::Fortran => {
-                tensor.view(|layout| Ok(layout.permute(&(0..layout.shape.len()).rev().collect::<Dims>())))
-            }
+            Layout::Fortran => tensor.permute((0..tensor.ndim()?).rev().collect::<Vec<_>>()),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::npy::{Array, header_of};
 use super::sink::{save, write_elements};
 use super::source::{Source, expect_data, load, read_all};
 use super::{about_tensor, by_name};
-use crate::tensor::call;
+use crate::record::call;
 use crate::{Device, Error, Result, Tensor};
 
 const SUFFIX: &str = ".npy";

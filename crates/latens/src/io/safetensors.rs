@@ -14,7 +14,7 @@ use super::format::Format;
 use super::sink::{save, write_elements};
 use super::source::{Source, expect_bytes, expect_data, load, read_all};
 use super::{about_tensor, by_name};
-use crate::tensor::call;
+use crate::record::call;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The format's own limit.

@@ -62,15 +62,21 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
 /// Writes the elements in row-major order.
 pub fn write_elements(out: &mut impl Write, tensor: &Tensor) -> Result<()> {
     tensor.wait()?;
-    write_view(out, tensor, tensor.layout()?, &mut Vec::new())
+    let whole = tensor.whole()?;
+    write_view(out, &whole, whole.layout()?.into_owned(), &mut Vec::new())
 }
 
 /// Cuts along the outermost axis, so that even a transposed or broadcast tensor is never copied whole.
-fn write_view(out: &mut impl Write, tensor: &Tensor, layout: Layout, buffer: &mut Vec<u8>) -> Result<()> {
+fn write_view(
+    out: &mut impl Write,
+    tensor: &latens_runtime::Value,
+    layout: Layout,
+    buffer: &mut Vec<u8>,
+) -> Result<()> {
     let bytes = layout.numel() * tensor.dtype().size();
     let Some(axis) = layout.shape.iter().position(|&len| len > 1).filter(|_| bytes > PIECE_BYTES) else {
         buffer.resize(bytes, 0);
-        tensor.view(|_| Ok(layout))?.0.fetch()?.wait()?.copy_to(buffer)?;
+        tensor.view(layout)?.fetch()?.wait()?.copy_to(buffer)?;
         return Ok(out.write_all(buffer)?);
     };
     let len = layout.shape[axis];

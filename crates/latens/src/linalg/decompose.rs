@@ -2,8 +2,10 @@
 
 use latens_ir::factor::Factor;
 
+use super::gradients;
 use super::stack::{Factors, Stack, did_not_converge, factorise, matrix_shape, square};
-use crate::tensor::{op, op_many};
+use crate::grad::with_formula;
+use crate::record::{op, op_many};
 use crate::{Result, Tensor};
 
 /// A = Q R, for A of m by n and k = min(m, n).
@@ -51,13 +53,16 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn cholesky(&self) -> Result<Tensor> {
-        op("cholesky", [self], Ok(self.dtype().or_float()), |[a]| {
-            let stack = Stack::new(&square(a)?.tril(0)?)?;
-            let Factors { parts: [l], status } = factorise(Factor::Cholesky, &[&stack.column_major()?])?;
-            let ones = stack.verdict(&status, |order| {
-                format!("is not positive definite: its leading minor of order {order} is not")
-            })?;
-            stack.result(l.tril(0)? * ones, 2)
+        op("cholesky", [self], Ok(self.dtype().or_float()), |inputs| {
+            let factor = |[a]: [&Tensor; 1]| {
+                let stack = Stack::new(&square(a)?.tril(0)?)?;
+                let Factors { parts: [l], status } = factorise(Factor::Cholesky, &[&stack.column_major()?])?;
+                let ones = stack.verdict(&status, |order| {
+                    format!("is not positive definite: its leading minor of order {order} is not")
+                })?;
+                stack.result(l.tril(0)? * ones, 2)
+            };
+            with_formula(inputs, factor, |_, l, g| Ok([gradients::cholesky(l, g)?]))
         })
     }
 

@@ -6,6 +6,7 @@
 //! [`Linalg`](crate::ErrorKind::Linalg) failure that names it.
 
 mod decompose;
+mod gradients;
 mod orthogonalize;
 mod polar;
 mod qdwh;

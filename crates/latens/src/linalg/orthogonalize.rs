@@ -5,7 +5,7 @@ use latens_ir::layout::numel;
 
 use super::stack::{EACH, matrix_shape, peak, power_of_two};
 use crate::ops::wide_float;
-use crate::tensor::op;
+use crate::record::op;
 use crate::{DType, Result, Tensor};
 
 /// The coefficients of x, x³ and x⁵ in each step of Polar Express (Amsel et al. 2025), which are the

@@ -3,11 +3,13 @@
 use latens_ir::factor::Factor;
 use latens_ir::layout::numel;
 
+use super::gradients;
 use super::qdwh::qdwh;
 use super::stack::{EACH, Factors, Stack, did_not_converge, factorise, matrix_shape, or_identity, peak, power_of_two};
+use crate::grad::with_rule;
 use crate::ops::wide_float;
 use crate::random::{Distribution::Uniform, Rng};
-use crate::tensor::{call, op, op_many};
+use crate::record::{call, op, op_many};
 use crate::{DType, Keep, Result, Tensor};
 
 /// A matrix with more rows than this is [mixed](Mixer).
@@ -77,7 +79,14 @@ impl Tensor {
     #[track_caller]
     pub fn polar_with(&self, options: PolarOptions) -> Result<Polar> {
         let dtypes = Ok([self.dtype().or_float(); 2]);
-        let [u, h] = op_many("polar_with", &[self], dtypes, move |inputs| factors(&inputs[0], options.method))?;
+        let [u, h] = op_many("polar_with", &[self], dtypes, move |inputs| {
+            let both = with_rule(
+                &[&inputs[0]],
+                &|inputs| factors(inputs[0], options.method).map(Vec::from),
+                &gradients::polar,
+            )?;
+            Ok([both[0].clone(), both[1].clone()])
+        })?;
         Ok(Polar { u, h, a: self.clone() })
     }
 }

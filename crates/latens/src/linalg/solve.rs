@@ -4,10 +4,11 @@ use latens_ir::factor::{Factor, Factoring};
 use latens_ir::layout::{broadcast_shapes, check_shape, numel};
 use latens_ir::{Dims, err};
 
-use super::Svd;
 use super::stack::{Factors, Stack, factorise, matrix_shape, square};
+use super::{Svd, gradients};
+use crate::grad::with_formula;
 use crate::ops::{float_limits, gather, wide_float};
-use crate::tensor::{op, op_many};
+use crate::record::{op, op_many};
 use crate::{DType, Keep, Result, Tensor};
 
 /// A power of two above the most by which a matrix's norm can exceed its largest element.
@@ -61,15 +62,18 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn solve(&self, b: &Tensor) -> Result<Tensor> {
-        op("solve", [self, b], Ok(self.dtype().promote(b.dtype()).or_float()), |[a, b]| {
-            let system = System::new(square(a)?, b)?;
-            let stack = system.stack(a)?;
-            let [both, order, _] = factorise(Factor::Lu, &[&stack.column_major()?])?.parts;
-            let (ones, order) = (nonsingular(&stack, &both)?, system.spread(&order.cast(DType::I64)?)?);
-            let both = system.spread(&both.matrix_transpose()?)?.contiguous()?;
-            let permuted = gather(&system.columns()?, &order.matrix_transpose()?, 2, None)?;
-            let halfway = substitute(&both, &permuted, false, true)?;
-            system.result(substitute(&both, &halfway, true, false)?, &ones)
+        op("solve", [self, b], Ok(self.dtype().promote(b.dtype()).or_float()), |inputs| {
+            let solve = |[a, b]: [&Tensor; 2]| {
+                let system = System::new(square(a)?, b)?;
+                let stack = system.stack(a)?;
+                let [both, order, _] = factorise(Factor::Lu, &[&stack.column_major()?])?.parts;
+                let (ones, order) = (nonsingular(&stack, &both)?, system.spread(&order.cast(DType::I64)?)?);
+                let both = system.spread(&both.matrix_transpose()?)?.contiguous()?;
+                let permuted = gather(&system.columns()?, &order.matrix_transpose()?, 2, None)?;
+                let halfway = substitute(&both, &permuted, false, true)?;
+                system.result(substitute(&both, &halfway, true, false)?, &ones)
+            };
+            with_formula(inputs, solve, |inputs, x, g| gradients::system(inputs, x, g, Tensor::solve))
         })
     }
 
@@ -77,10 +81,20 @@ impl Tensor {
     #[track_caller]
     pub fn solve_triangular(&self, b: &Tensor, triangle: Triangle) -> Result<Tensor> {
         op("solve_triangular", [self, b], Ok(self.dtype().promote(b.dtype()).or_float()), move |[a, b]| {
-            let (system, is_upper) = (System::new(square(a)?, b)?, triangle == Triangle::Upper);
-            let stack = system.stack(&if is_upper { a.triu(0)? } else { a.tril(0)? })?;
-            let triangles = system.spread(&stack.column_major()?)?.contiguous()?;
-            system.result(substitute(&triangles, &system.columns()?, is_upper, false)?, &nonsingular(&stack, &stack.a)?)
+            let (is_upper, a) = (triangle == Triangle::Upper, square(a)?);
+            let solve = |[a, b]: [&Tensor; 2]| {
+                let system = System::new(a, b)?;
+                let stack = system.stack(a)?;
+                let triangles = system.spread(&stack.column_major()?)?.contiguous()?;
+                system.result(
+                    substitute(&triangles, &system.columns()?, is_upper, false)?,
+                    &nonsingular(&stack, &stack.a)?,
+                )
+            };
+            let (a, opposite) = if is_upper { (a.triu(0)?, Triangle::Lower) } else { (a.tril(0)?, Triangle::Upper) };
+            with_formula([&a, b], solve, move |inputs, x, g| {
+                gradients::system(inputs, x, g, |a, g| a.solve_triangular(g, opposite))
+            })
         })
     }
 
@@ -95,12 +109,15 @@ impl Tensor {
     /// The determinant.
     #[track_caller]
     pub fn det(&self) -> Result<Tensor> {
-        op("det", [self], Ok(self.dtype().or_float()), |[a]| {
-            let (stack, pivots, Slogdet { sign, logabsdet }) = pivots(a)?;
-            // The plain product is the more accurate, unless it has left the range on the way.
-            let size = pivots.abs()?.prod(Keep(1))?;
-            let is_sound = size.isfinite()? & size.ge(f64::MIN_POSITIVE)?;
-            stack.result(sign * is_sound.select(size, logabsdet.exp()?)?, 0)
+        op("det", [self], Ok(self.dtype().or_float()), |inputs| {
+            let det = |[a]: [&Tensor; 1]| {
+                let (stack, pivots, Slogdet { sign, logabsdet }) = pivots(a)?;
+                // The plain product is the more accurate, unless it has left the range on the way.
+                let size = pivots.abs()?.prod(Keep(1))?;
+                let is_sound = size.isfinite()? & size.ge(f64::MIN_POSITIVE)?;
+                stack.result(sign * is_sound.select(size, logabsdet.exp()?)?, 0)
+            };
+            with_formula(inputs, det, |[a], det, g| Ok([gradients::log_determinant(a, &(g * det))?]))
         })
     }
 
@@ -108,8 +125,9 @@ impl Tensor {
     #[track_caller]
     pub fn slogdet(&self) -> Result<Slogdet> {
         let [sign, logabsdet] = op_many("slogdet", &[self], Ok([self.dtype().or_float(); 2]), |inputs| {
-            let (stack, _, Slogdet { sign, logabsdet }) = pivots(&inputs[0])?;
-            Ok([stack.result(sign, 0)?, stack.result(logabsdet, 0)?])
+            let (stack, _, Slogdet { sign, logabsdet }) = pivots(&inputs[0].detach()?)?;
+            let rule = |[a]: [&Tensor; 1], _: &Tensor, g: &Tensor| Ok([gradients::log_determinant(a, g)?]);
+            Ok([stack.result(sign, 0)?, with_formula([&inputs[0]], |_| stack.result(logabsdet.clone(), 0), rule)?])
         })?;
         Ok(Slogdet { sign, logabsdet })
     }

@@ -1,13 +1,13 @@
 //! What the factorisations share: a checked stack of matrices, the primitive, and its failures.
 
+use crate::record::Guard;
 use latens_ir::factor::{Factor, Factoring};
 use latens_ir::layout::numel;
 use latens_ir::{Dims, Layout, MapOp, Number, Primitive, ensure, err};
-use latens_runtime::Guard;
 
 use crate::ops::{fill, float_limits, iota, wide_float};
 use crate::random::{format_of, from_bits, to_bits};
-use crate::tensor::Apply;
+use crate::record::Apply;
 use crate::{DType, Keep, Result, Tensor};
 
 /// The two axes of each matrix in a stack.
@@ -91,8 +91,8 @@ impl Stack {
     pub fn verdict(&self, status: &Tensor, explain: fn(i64) -> String) -> Result<Tensor> {
         let code = self.invalid.select(0, status.abs()?.cast(DType::U32)?)?;
         let (bad, batch) = ((&self.invalid | status.ne(0)?).checked()?, self.batch.clone());
-        let payload = (iota(bad.shape()?, bad.device())? * (1_i64 << 22) + code.minimum((1 << 22) - 1)?).checked()?;
-        let describe = Box::new(move |payload: i64| {
+        let payload = (iota(bad.shape()?, &bad)? * (1_i64 << 22) + code.minimum((1 << 22) - 1)?).checked()?;
+        let describe = std::sync::Arc::new(move |payload: i64| {
             let (index, whole) = ((payload >> 22) as usize, Layout::contiguous(&batch));
             let place: Vec<_> =
                 whole.strides.iter().zip(&batch).map(|(&step, len)| index / step as usize % len).collect();
@@ -102,7 +102,7 @@ impl Stack {
                 code => err!(Linalg, "{matrix} {}", explain(code)),
             }
         });
-        let (ones, guard) = (self.peak.ones_like()?, Guard { bad: &bad.0, payload: &payload.0, describe });
+        let (ones, guard) = (self.peak.ones_like()?, Guard { bad: &bad, payload: &payload, describe });
         Apply::new(Primitive::Map(MapOp::Copy), ones.dtype()).guarded(guard).on(&[&ones])
     }
 
@@ -137,5 +137,5 @@ pub fn factorise<const N: usize>(factor: Factor, operands: &[&Tensor]) -> Result
             part.reshaped(&[batch, columns, rows])?.matrix_transpose()
         }
     };
-    Ok(Factors { parts: crate::tensor::try_array(section)?, status: section(N)? })
+    Ok(Factors { parts: crate::record::try_array(section)?, status: section(N)? })
 }

@@ -1,16 +1,16 @@
 //! Tensors that are put together from parts.
 
+use crate::record::Guard;
 use latens_ir::layout::{MAX_RANK, check_shape, numel};
-use latens_ir::{Dims, Layout, MapOp, Primitive, ensure, err};
-use latens_runtime::Guard;
+use latens_ir::{Dims, MapOp, Primitive, ensure, err};
 
 use super::index::gather;
 use super::make::{fill, iota};
 use super::map::encode;
 use super::search::search;
-use super::view::narrowed;
 use crate::args::select_region;
-use crate::tensor::{Apply, call, defer, op, op_many, with_axis};
+use crate::grad;
+use crate::record::{Apply, Region, Source, Span, View, call, defer, op, op_many, with_axis};
 use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
 
 /// Parts whose runs are no longer than this would each write only pieces of cache lines.
@@ -50,14 +50,13 @@ impl Tensor {
                 encode(number, self.dtype())?;
             }
             op("slice_set", [self, &self.beside(value.argument())?], Ok(self.dtype()), move |[x, value]| {
-                let region = select_region(&Layout::contiguous(x.shape()?), &items)?;
+                let (region, shape) = select_region(x.shape()?, &items)?;
                 // As in NumPy, leading axes of length 1 may be spare.
-                let spare = value
-                    .shape()?
-                    .iter()
-                    .take(value.ndim()?.saturating_sub(region.shape.len()))
-                    .take_while(|len| **len == 1);
-                put(x, region, &value.reshaped(&value.shape()?[spare.count()..])?)
+                let spare =
+                    value.shape()?.iter().take(value.ndim()?.saturating_sub(shape.len())).take_while(|len| **len == 1);
+                let value = value.reshaped(&value.shape()?[spare.count()..])?;
+                let (spread, lens) = (value.broadcast_to(&shape)?, region.shape());
+                x.put(region, &if value.size()? == 1 { value.reshaped(&[])? } else { spread.reshaped(&lens)? })
             })
         })
     }
@@ -77,18 +76,12 @@ impl Tensor {
             }
             let shape = with_axis(first, axis, total);
             check_shape(&shape)?;
-            let is_narrow =
-                |part: &Tensor| part.shape().is_ok_and(|shape| (1..=NARROW).contains(&numel(&shape[axis..])));
-            if numel(&shape) >= LARGE && (2..=4).contains(&parts.len()) && parts.iter().all(is_narrow) {
-                return interleave(parts, &shape, axis, dtype);
-            }
-            let mut joined = Apply::new(Primitive::Blank, dtype).filling(&shape).to(parts[0].device(), &[])?;
-            let (whole, mut start) = (Layout::contiguous(&shape), 0);
-            for part in parts {
-                joined = put(&joined, narrowed(&whole, axis, start, part.shape()?[axis]), part)?;
-                start += part.shape()?[axis];
-            }
-            Ok(joined)
+            let rule = |parts: &[&Tensor], _: &[Tensor]| {
+                let regions = regions(parts, &shape, axis);
+                grad::pull(move |g| regions?.into_iter().map(|region| g.view(View::Slice(region)).map(Some)).collect())
+            };
+            let join = |parts: &[&Tensor]| Ok(vec![side_by_side(parts, &shape, axis, dtype)?]);
+            Ok(grad::with_rule(&Vec::from_iter(parts), &join, &rule)?.swap_remove(0))
         })
     }
 
@@ -112,8 +105,8 @@ impl Tensor {
         let (widths, value, dtype) = (widths.as_ref().to_vec(), value.to_number(), self.dtype());
         op("pad", [self], encode(value, dtype).map(|_| dtype), move |[x]| {
             let (shape, inner) = (padded_shape(x.shape()?, &widths)?, x.shape()?);
-            let inside = |region: Layout, axis: usize| narrowed(&region, axis, widths[axis].0, inner[axis]);
-            put(&fill(&shape, value, dtype, x.device())?, (0..shape.len()).fold(Layout::contiguous(&shape), inside), x)
+            let inside = widths.iter().zip(inner).map(|(width, &len)| Span::from(width.0, len));
+            fill(&shape, value, dtype, x)?.put(Region(inside.collect()), x)
         })
     }
 
@@ -125,8 +118,7 @@ impl Tensor {
             let (shape, mut padded) = (padded_shape(x.shape()?, &widths)?, x.clone());
             for (axis, &len) in x.shape()?.iter().enumerate().filter(|(axis, len)| shape[*axis] != **len) {
                 ensure!(len > 0, Shape, "axis {axis} is empty, so it has no elements to pad with");
-                let at =
-                    iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), x.device())? - widths[axis].0;
+                let at = iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), x)? - widths[axis].0;
                 let index = match mode {
                     PadMode::Edge => at.clip(0, len - 1)?,
                     PadMode::Wrap => at % len,
@@ -182,12 +174,12 @@ impl Tensor {
         op("repeat_by", [self, counts], checked, move |[x, counts]| {
             let axis = axis.among(x.ndim()?)?;
             let counts = counts.broadcast_to([x.shape()?[axis]])?;
-            let describe = Box::new(|count| err!(InvalidArgument, "cannot repeat an element {count} times"));
+            let describe = std::sync::Arc::new(|count| err!(InvalidArgument, "cannot repeat an element {count} times"));
             let bad = (counts.lt(0)? | counts.gt(u32::MAX)?).checked()?;
-            let guard = Guard { bad: &bad.0, payload: &counts.0, describe };
+            let guard = Guard { bad: &bad, payload: &counts, describe };
             let counts = Apply::new(Primitive::Map(MapOp::Copy), DType::I64).guarded(guard).on(&[&counts])?;
             let results = defer(&[x, &counts.cumsum(0)?], &[&counts.sum(..)?], &[dtype], move |inputs, totals| {
-                let positions = iota(&[super::selection::length(&totals[0])?], inputs[0].device())?;
+                let positions = iota(&[super::selection::length(&totals[0])?], &inputs[1])?;
                 Ok(vec![inputs[0].take(&search(&inputs[1], &positions, Side::Right)?, axis)?])
             });
             Ok(results?.swap_remove(0))
@@ -213,23 +205,45 @@ impl Tensor {
 
     /// Repeats each axis by its count: each element in turn, or else the whole axis.
     fn repeated(&self, counts: &[usize], each: bool) -> Result<Tensor> {
-        let Layout { shape, strides, offset } = self.layout()?;
+        let shape = self.shape()?;
         let result: Dims = shape.iter().zip(counts).map(|(len, count)| len.saturating_mul(*count)).collect();
         check_shape(&result)?;
-        let pairs = shape.iter().zip(strides).zip(counts).flat_map(|((&len, stride), &count)| match each {
-            true => [(len, stride), (count, 0)],
-            false => [(count, 0), (len, stride)],
+        let pairs = shape.iter().zip(counts).flat_map(|(&len, &count)| match each {
+            true => [(len, len), (1, count)],
+            false => [(1, count), (len, len)],
         });
-        let (shape, strides): (Dims, _) = pairs.filter(|axis| axis.0 != 1).unzip();
-        check_shape(&shape)?;
-        self.view(|_| Ok(Layout { shape, strides, offset }))?.reshaped(&result)
+        let (own, spread): (Dims, Dims) = pairs.filter(|axis| axis.1 != 1).unzip();
+        self.reshaped(&own)?.broadcast_to(spread)?.reshaped(&result)
     }
 }
 
+/// Where each part goes in the whole.
+fn regions(parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Vec<Region>> {
+    let mut end = 0;
+    let next = |part: &&Tensor| {
+        let len = part.shape()?[axis];
+        end += len;
+        Ok(Region::along(shape, axis, end - len, len))
+    };
+    parts.iter().map(next).collect()
+}
+
+fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
+    let is_narrow = |part: &&Tensor| part.shape().is_ok_and(|shape| (1..=NARROW).contains(&numel(&shape[axis..])));
+    if numel(shape) >= LARGE && (2..=4).contains(&parts.len()) && parts.iter().all(is_narrow) {
+        return interleave(parts, shape, axis, dtype);
+    }
+    let home = parts.iter().find(|part| part.mesh().is_some()).unwrap_or(&parts[0]);
+    let blank = Source::Blank.over(shape, dtype, *home)?;
+    regions(parts, shape, axis)?
+        .into_iter()
+        .zip(parts)
+        .try_fold(blank, |joined, (region, part)| joined.put(region, part))
+}
+
 /// Joins parts in one pass, by choosing among them for each element of the result.
-fn interleave(parts: &[Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
-    let along =
-        iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), parts[0].device())?.broadcast_to(shape)?;
+fn interleave(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
+    let along = iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), parts[0])?.broadcast_to(shape)?;
     let (mut joined, mut start) = (None, 0);
     for part in parts {
         let len = part.shape()?[axis];
@@ -241,18 +255,12 @@ fn interleave(parts: &[Tensor], shape: &[usize], axis: usize, dtype: DType) -> R
     joined.ok_or_else(|| err!(Internal, "there were no parts"))
 }
 
-/// `base` with `value` in `region`, which is a view of a row-major tensor of its shape.
-fn put(base: &Tensor, region: Layout, value: &Tensor) -> Result<Tensor> {
-    let base = if base.0.fills_node()? { base } else { &base.copy()? };
-    Apply::new(Primitive::Put, base.dtype()).filling(base.shape()?).on(&[&base.view(|_| Ok(region))?, value])
-}
-
 /// The op `name` on one or more parts, whose promoted dtype `body` is given.
 #[track_caller]
 fn join(
     name: &'static str,
     parts: impl IntoIterator<Item: AsRef<Tensor>>,
-    body: impl FnOnce(&[Tensor], DType) -> Result<Tensor> + Send + 'static,
+    body: impl Fn(&[Tensor], DType) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let parts: Vec<_> = parts.into_iter().collect();
     let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();

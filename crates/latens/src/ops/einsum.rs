@@ -1,9 +1,9 @@
 //! Einstein summation, as views, sums and matrix products.
 
 use latens_ir::layout::{MAX_RANK, numel};
-use latens_ir::{Dims, Layout, ensure, err};
+use latens_ir::{Dims, ensure, err};
 
-use crate::tensor::{call, op_many};
+use crate::record::{call, op_many};
 use crate::{DType, Result, Tensor};
 
 /// The most operands of one summation.
@@ -17,6 +17,7 @@ enum Label {
 }
 
 /// The letters of one operand or of the result, and the place of its `...`.
+#[derive(Clone)]
 struct Term {
     letters: Vec<char>,
     dots: Option<usize>,
@@ -52,7 +53,7 @@ pub fn einsum(equation: &str, operands: impl IntoIterator<Item: AsRef<Tensor>>) 
             (inputs.split(',').map(Term::parse).collect::<Result<Vec<_>>>()?, output.map(Term::parse).transpose()?);
         let dtype = operands.iter().map(|operand| operand.dtype()).fold(DType::Bool, DType::promote);
         let [result] = op_many("einsum", &operands, Ok([dtype]), move |operands| {
-            Ok([evaluate(&inputs, output, operands, dtype)?])
+            Ok([evaluate(&inputs, output.as_ref(), operands, dtype)?])
         })?;
         Ok(result)
     })
@@ -92,7 +93,7 @@ impl Term {
     }
 }
 
-fn evaluate(inputs: &[Term], output: Option<Term>, operands: &[Tensor], dtype: DType) -> Result<Tensor> {
+fn evaluate(inputs: &[Term], output: Option<&Term>, operands: &[Tensor], dtype: DType) -> Result<Tensor> {
     let (mut factors, mut dotted) = (Vec::new(), 0);
     for (term, operand) in inputs.iter().zip(operands) {
         let (shape, letters) = (operand.shape()?, String::from_iter(&term.letters));
@@ -102,7 +103,7 @@ fn evaluate(inputs: &[Term], output: Option<Term>, operands: &[Tensor], dtype: D
         dotted = dotted.max(spare);
     }
     let all: Vec<_> = inputs.iter().flat_map(|term| term.letters.iter().copied()).collect();
-    let output = output.unwrap_or_else(|| {
+    let output = output.cloned().unwrap_or_else(|| {
         let mut letters: Vec<_> =
             all.iter().copied().filter(|letter| all.iter().filter(|other| *other == letter).count() == 1).collect();
         letters.sort_unstable();
@@ -166,20 +167,15 @@ fn lengths(factors: &[Factor]) -> Result<Vec<(Label, usize)>> {
 impl Factor {
     /// The view that has each label once, at its full length: a repeated label is a diagonal.
     fn distinct(&self, len: impl Fn(&Label) -> usize) -> Result<Factor> {
-        let (Layout { shape, strides, offset }, mut labels) = (self.tensor.layout()?, self.labels.clone());
-        labels = labels
-            .iter()
-            .enumerate()
-            .filter(|(at, label)| !labels[..*at].contains(label))
-            .map(|(_, label)| *label)
-            .collect();
-        let stride = |label: &Label| {
-            (0..shape.len()).filter(|&at| self.labels[at] == *label && shape[at] != 1).map(|at| strides[at]).sum()
-        };
-        let layout =
-            Layout { shape: labels.iter().map(len).collect(), strides: labels.iter().map(stride).collect(), offset };
-        latens_ir::layout::check_shape(&layout.shape)?;
-        Ok(Factor { tensor: self.tensor.view(|_| Ok(layout))?, labels })
+        let lens: Vec<_> = self.labels.iter().map(len).collect();
+        let (mut tensor, mut labels) = (self.tensor.broadcast_to(lens)?, self.labels.clone());
+        for second in (0..labels.len()).rev() {
+            if let Some(first) = labels[..second].iter().position(|label| *label == labels[second]) {
+                tensor = tensor.view(crate::record::View::Diagonal(first, second))?;
+                labels.remove(second);
+            }
+        }
+        Ok(Factor { tensor, labels })
     }
 
     /// Sums away all but `labels`, and puts those in that order.

@@ -4,7 +4,7 @@ use latens_ir::{MapOp, Primitive};
 
 use super::map::map;
 use crate::args::Argument;
-use crate::tensor::{Apply, op};
+use crate::record::{Apply, op};
 use crate::{DType, Operand, Result, Tensor};
 
 macro_rules! unary {

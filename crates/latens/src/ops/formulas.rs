@@ -4,7 +4,7 @@ use latens_ir::{MapOp, Number, ensure};
 
 use super::map::map;
 use crate::args::Argument;
-use crate::tensor::{call, op};
+use crate::record::{call, op};
 use crate::{DType, Operand, Result, Tensor};
 
 macro_rules! roundings {
@@ -118,7 +118,13 @@ impl Tensor {
         self.with("logaddexp", other.argument(), DType::or_float, |a, b| {
             let dtype = a.dtype().promote(b.dtype()).or_float();
             let (a, b) = (a.cast(dtype.widened())?, b.cast(dtype.widened())?);
-            (a.maximum(&b)? + (-a.eq(&b)?.select(0, (&a - &b).abs()?)?).exp()?.log1p()?).cast(dtype)
+            let gap = |a: &Tensor, b: &Tensor| a.eq(b)?.select(0, a - b);
+            let sum = |[a, b]: [&Tensor; 2]| Ok(a.maximum(b)? + (-gap(a, b)?.abs()?).exp()?.log1p()?);
+            let shares = |[a, b]: [&Tensor; 2], _: &Tensor, g: &Tensor| {
+                let gap = (a.eq(b)? & a.isinf()?).select(0, a - b)?;
+                Ok([g * gap.sigmoid()?, g * (-gap).sigmoid()?])
+            };
+            crate::grad::with_formula([&a, &b], sum, shares)?.cast(dtype)
         })
     }
 
@@ -171,11 +177,11 @@ impl Tensor {
         name: &'static str,
         other: Argument,
         dtype: impl FnOnce(DType) -> DType,
-        body: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor> + Send + 'static,
+        body: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         call(name, || {
             let other = self.beside(other)?;
-            op(name, [self, &other], Ok(dtype(self.dtype().promote(other.dtype()))), |[a, b]| body(a, b))
+            op(name, [self, &other], Ok(dtype(self.dtype().promote(other.dtype()))), move |[a, b]| body(a, b))
         })
     }
 }

@@ -1,14 +1,15 @@
 //! Picking elements by index.
 
+use crate::record::Guard;
 use latens_ir::layout::{MAX_RANK, broadcast_shapes};
 use latens_ir::{MapOp, Primitive, ensure, err};
-use latens_runtime::Guard;
 
 use super::make::iota;
 use super::reduce::accumulator;
 use super::search::search;
 use super::sort::sort_keys;
-use crate::tensor::{Apply, op, with_axis};
+use crate::grad;
+use crate::record::{Apply, op, with_axis};
 use crate::{Axis, DType, Keep, Result, Side, Tensor};
 
 /// Indexing by tensors. A negative index counts from the end. Indices are checked on the device,
@@ -100,25 +101,16 @@ impl Tensor {
                     Shape,
                     "an index of shape {given:?} does not fit shape {shape:?}"
                 );
-                let (len, count) = (shape[axis], given[if given.len() == 1 { 0 } else { axis }]);
-                ensure!(len < 1 << 32, Shape, "an axis of {len} is past the limit of 2^32 - 1 for scatter_add");
-                let picked = with_axis(shape, axis, count);
-                let keys = match given.len() {
-                    1 => index.reshaped(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, count))?,
-                    _ => index.broadcast_to(&picked)?.moveaxis(axis, -1)?,
+                let rule = |inputs: &[&Tensor], _: &[Tensor]| {
+                    let index = inputs[1].clone();
+                    grad::pull(move |g| {
+                        let picked =
+                            if index.ndim()? == 1 { g.take(&index, axis) } else { g.take_along_axis(&index, axis) };
+                        Ok(vec![Some(g.clone()), None, Some(picked?)])
+                    })
                 };
-                // Sorting brings the values of each index together, and each is then a range to sum.
-                let keys = keys.lt(0)?.select(keys.cast(DType::I64)? + len, &keys)?.cast(DType::U32)?.contiguous()?;
-                let order = sort_keys(&keys, usize::BITS - len.leading_zeros())?;
-                let targets = iota(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, len + 1), x.device())?;
-                let bounds = search(&gather(&keys, &order, shape.len() - 1, None)?, &targets, Side::Left)?;
-                let wide = accumulator(dtype).widened();
-                let sorted = gather(&values.broadcast_to(&picked)?.moveaxis(axis, -1)?, &order, shape.len() - 1, None)?
-                    .cast(wide)?;
-                let sums = checked(index, axis, len, |guard| {
-                    Apply::new(Primitive::RangeSum, wide).guarded(guard).on(&[&sorted, &bounds])
-                })?;
-                (x + sums.moveaxis(-1, axis)?).cast(dtype)
+                let add = |inputs: &[&Tensor]| Ok(vec![scatter_add(inputs[0], inputs[1], inputs[2], axis, dtype)?]);
+                Ok(grad::with_rule(&[x, index, values], &add, &rule)?.swap_remove(0))
             },
         )
     }
@@ -127,13 +119,36 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Tensor> {
         op("one_hot", [self], indexed_dtype(self, self).map(|_| dtype), move |[index]| {
-            let all = iota(&[classes], index.device())?;
+            let all = iota(&[classes], index)?;
             let wanted = index.lt(0)?.select(index.cast(DType::I64)? + classes, index)?.expand_dims(-1)?;
             let is_it =
                 |guard: Guard| Apply::new(Primitive::Map(MapOp::Eq), DType::I64).guarded(guard).on(&[&wanted, &all]);
             checked(index, index.ndim()?, classes, is_it)?.cast(dtype)
         })
     }
+}
+
+fn scatter_add(x: &Tensor, index: &Tensor, values: &Tensor, axis: usize, dtype: DType) -> Result<Tensor> {
+    let (shape, given) = (x.shape()?, index.shape()?);
+    let (len, count) = (shape[axis], given[if given.len() == 1 { 0 } else { axis }]);
+    ensure!(len < 1 << 32, Shape, "an axis of {len} is past the limit of 2^32 - 1 for scatter_add");
+    let picked = with_axis(shape, axis, count);
+    let keys = match given.len() {
+        1 => index.reshaped(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, count))?,
+        _ => index.broadcast_to(&picked)?.moveaxis(axis, -1)?,
+    };
+    // Sorting brings the values of each index together, and each is then a range to sum.
+    let keys = keys.lt(0)?.select(keys.cast(DType::I64)? + len, &keys)?.cast(DType::U32)?.contiguous()?;
+    let order = sort_keys(&keys, usize::BITS - len.leading_zeros())?;
+    let targets = iota(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, len + 1), &keys)?;
+    let bounds = search(&gather(&keys, &order, shape.len() - 1, None)?, &targets, Side::Left)?;
+    let wide = accumulator(dtype).widened();
+    let sorted =
+        gather(&values.broadcast_to(&picked)?.moveaxis(axis, -1)?, &order, shape.len() - 1, None)?.cast(wide)?;
+    let sums = checked(index, axis, len, |guard| {
+        Apply::new(Primitive::RangeSum, wide).guarded(guard).on(&[&sorted, &bounds])
+    })?;
+    (x + sums.moveaxis(-1, axis)?).cast(dtype)
 }
 
 /// The dtype of `x`, once `index` has proved to be one.
@@ -146,18 +161,15 @@ fn indexed_dtype(x: &Tensor, index: &Tensor) -> Result<DType> {
 fn checked<T>(index: &Tensor, axis: usize, len: usize, record: impl FnOnce(Guard) -> Result<T>) -> Result<T> {
     let bad = (index.lt(-(len as i64))? | index.ge(len)?).checked()?;
     let describe = move |index| err!(Index, "index {index} is out of range for axis {axis} of length {len}");
-    record(Guard { bad: &bad.0, payload: &index.0, describe: Box::new(describe) })
+    record(Guard { bad: &bad, payload: &index, describe: std::sync::Arc::new(describe) })
 }
 
 /// Picks from `x` along `axis`. `index` has the same rank, and their other axes broadcast.
 pub fn gather(x: &Tensor, index: &Tensor, axis: usize, guard: Option<Guard>) -> Result<Tensor> {
     let (shape, given) = (x.shape()?, index.shape()?);
-    let common =
-        (shape.len() == given.len()).then(|| broadcast_shapes(&with_axis(shape, axis, 1), given).ok()).flatten();
-    let common = common
-        .ok_or_else(|| err!(Shape, "an index of shape {given:?} does not fit shape {shape:?} along axis {axis}"))?;
+    let fits = shape.len() == given.len() && broadcast_shapes(&with_axis(shape, axis, 1), given).is_ok();
+    ensure!(fits, Shape, "an index of shape {given:?} does not fit shape {shape:?} along axis {axis}");
     // A bad index picks the first element, so there must be one.
     let x = if shape[axis] == 0 { &x.sum(Keep(axis))?.cast(x.dtype())? } else { x };
-    let operands = [&x.broadcast_to(with_axis(&common, axis, shape[axis].max(1)))?, &index.broadcast_to(&common)?];
-    guard.into_iter().fold(Apply::new(Primitive::Gather(axis as u8), x.dtype()), Apply::guarded).on(&operands)
+    guard.into_iter().fold(Apply::new(Primitive::Gather(axis as u8), x.dtype()), Apply::guarded).on(&[x, index])
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use latens_ir::layout::{MAX_ELEMENTS, check_shape};
-use latens_ir::{MapOp, Number, Primitive, ensure, err};
-use latens_runtime::{Input, Value};
+use latens_ir::{Number, ensure, err};
+use latens_runtime::Value;
 
 use super::map::encode;
 use crate::args::into_bytes;
-use crate::tensor::{Apply, call, op, op_many, try_array, with_axis};
+use crate::record::{Home, Source, call, op, op_many, try_array, with_axis};
 use crate::{DType, Device, Element, Result, Scalar, Tensor, TensorData};
 
 /// The order of a [`meshgrid`](Tensor::meshgrid)'s axes.
@@ -39,7 +39,7 @@ impl Tensor {
     /// A tensor of `shape` with these elements, in row-major order.
     #[track_caller]
     pub fn from_vec<T: Element>(elements: Vec<T>, shape: impl AsRef<[usize]>, device: &Device) -> Result<Tensor> {
-        call("from_vec", || Value::upload(&device.0, T::DTYPE, shape.as_ref(), into_bytes(elements)).map(Tensor))
+        call("from_vec", || Value::upload(&device.0, T::DTYPE, shape.as_ref(), into_bytes(elements)).map(Tensor::plain))
     }
 
     /// A tensor of zeros.
@@ -76,9 +76,7 @@ impl Tensor {
     #[track_caller]
     pub fn full_like(&self, value: impl Scalar) -> Result<Tensor> {
         let (value, dtype) = (value.to_number(), self.dtype());
-        op("full_like", [self], encode(value, dtype).map(|_| dtype), move |[x]| {
-            fill(x.shape()?, value, dtype, x.device())
-        })
+        op("full_like", [self], encode(value, dtype).map(|_| dtype), move |[x]| fill(x.shape()?, value, dtype, x))
     }
 
     /// The numbers of `range`, one apart.
@@ -186,19 +184,18 @@ impl Tensor {
         let shape = self.shape()?;
         let [.., rows, columns] = *shape else { return Err(err!(Shape, "shape {shape:?} is no matrix")) };
         // Views of positions cost a kernel nothing, where a mask would have to be stored and read.
-        let spread = |axis: &[usize]| iota(axis, self.device())?.broadcast_to(shape);
+        let spread = |axis: &[usize]| iota(axis, self)?.broadcast_to(shape);
         Ok(spread(&[columns])? - spread(&[rows, 1])?)
     }
 }
 
-pub fn fill(shape: &[usize], value: Number, dtype: DType, device: &Device) -> Result<Tensor> {
-    let value = Input::Scalar(encode(value, dtype)?, dtype);
-    Apply::new(Primitive::Map(MapOp::Copy), dtype).filling(shape).to(device, &[value])
+pub fn fill<'a>(shape: &[usize], value: Number, dtype: DType, home: impl Into<Home<'a>>) -> Result<Tensor> {
+    Source::Fill(encode(value, dtype)?).over(shape, dtype, home)
 }
 
 /// Each element's row-major position, as `I64`.
-pub fn iota(shape: &[usize], device: &Device) -> Result<Tensor> {
-    Apply::new(Primitive::Iota, DType::I64).filling(shape).to(device, &[])
+pub fn iota<'a>(shape: &[usize], home: impl Into<Home<'a>>) -> Result<Tensor> {
+    Source::Iota.over(shape, DType::I64, home)
 }
 
 /// Column minus row, for each element of a matrix.

@@ -3,11 +3,11 @@
 use std::cell::Cell;
 
 use latens_ir::{DType, MapOp, Number, Primitive, Result, ensure, err};
-use latens_runtime::Input;
 
 use crate::Tensor;
 use crate::args::Argument;
-use crate::tensor::{Apply, admit, call, defer};
+use crate::record::{Apply, Constant, Input, admit, call};
+use crate::tensor::Repr;
 
 thread_local! {
     static LITERALS: Cell<bool> = const { Cell::new(false) };
@@ -34,9 +34,10 @@ pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; 
 #[track_caller]
 #[inline]
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
-    let dtype = tensor.dtype();
+    let Repr::Plain(value) = &mut tensor.0 else { return false };
+    let dtype = value.dtype();
     let input = match other {
-        Argument::Tensor(other) if other.dtype() == dtype => Input::Value(&other.0),
+        Argument::Tensor(other @ Tensor(Repr::Plain(_))) if other.dtype() == dtype => Input::Tensor(other),
         Argument::Scalar(number)
             if let Some(bits) = number.encode(dtype).filter(|_| number.promote(dtype) == dtype) =>
         {
@@ -45,12 +46,12 @@ pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: boo
         _ => return false,
     };
     op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
-        && call(op.name(), || Ok(tensor.0.try_update(op, input, is_first))).is_ok_and(|is_done| is_done)
+        && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
 }
 
 #[inline]
 fn scalar(bits: u64, dtype: DType) -> Input<'static> {
-    if LITERALS.get() { Input::Literal(bits, dtype) } else { Input::Scalar(bits, dtype) }
+    Input::Constant(Constant { bits, dtype, is_literal: LITERALS.get() })
 }
 
 fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
@@ -59,25 +60,15 @@ fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     for tensor in arguments.iter().filter_map(|argument| argument.tensor()) {
         (tensors[count], count) = (tensor, count + 1);
     }
-    let (is_known, compute) = (admit(&tensors[..count])?, compute_dtype(op, arguments)?);
-    let mut inputs = [Input::Scalar(0, compute); 3];
+    let compute = admit(&tensors[..count]).and_then(|_| compute_dtype(op, arguments))?;
+    let mut inputs = [Input::Tensor(first); 3];
     for (input, argument) in inputs.iter_mut().zip(arguments) {
         *input = match *argument {
-            Argument::Tensor(tensor) => Input::Value(&tensor.0),
+            Argument::Tensor(tensor) => Input::Tensor(tensor),
             Argument::Scalar(number) => scalar(encode(number, compute)?, compute),
         };
     }
-    if is_known {
-        return Apply::new(Primitive::Map(op), compute).to(first.device(), &inputs[..arguments.len()]);
-    }
-    let scalar = |argument: &Argument| if let Argument::Scalar(number) = argument { Some(*number) } else { None };
-    let scalars: Vec<_> = arguments.iter().map(scalar).collect();
-    let later = move |tensors: &[Tensor], _| {
-        let mut tensors = tensors.iter().map(Argument::Tensor);
-        let arguments = scalars.iter().filter_map(|scalar| scalar.map(Argument::Scalar).or_else(|| tensors.next()));
-        Ok(vec![record(op, &arguments.collect::<Vec<_>>())?])
-    };
-    Ok(defer(&tensors[..count], &[], &[op.result_dtype(compute)], later)?.swap_remove(0))
+    Apply::new(Primitive::Map(op), compute).to(&inputs[..arguments.len()])
 }
 
 /// The dtype that the operands promote to.

@@ -23,7 +23,7 @@ pub(crate) use index::gather;
 pub use make::Indexing;
 pub(crate) use make::{fill, iota};
 pub(crate) use map::{encode, map, with_literals};
-pub(crate) use reduce::wide_float;
+pub(crate) use reduce::{fold, wide_float};
 pub use search::Side;
 pub(crate) use search::search;
 pub use selection::Unique;

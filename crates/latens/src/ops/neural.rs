@@ -5,7 +5,8 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use latens_ir::ensure;
 
 use crate::args::AxisList;
-use crate::tensor::{call, op};
+use crate::grad::with_formula;
+use crate::record::{call, op};
 use crate::{Axes, Result, Tensor};
 
 /// Activations and normalisations. Those that need floats turn other dtypes into `F32`.
@@ -13,13 +14,20 @@ impl Tensor {
     /// `max(x, 0)`.
     #[track_caller]
     pub fn relu(&self) -> Result<Tensor> {
-        call("relu", || self.maximum(false))
+        call("relu", || match self.is_traced() {
+            // The gradient at 0 is 0, where that of a maximum is a half.
+            true => self.le(0)?.select(self.detach()?.maximum(false)?, self),
+            false => self.maximum(false),
+        })
     }
 
     /// `1 / (1 + exp(-x))`.
     #[track_caller]
     pub fn sigmoid(&self) -> Result<Tensor> {
-        self.in_wide_float("sigmoid", |x| Ok(1.0 / (1.0 + (-x).exp()?)))
+        self.in_wide_float("sigmoid", |x| {
+            // The gradient of the formula would be 0 times infinity far to the left.
+            with_formula([x], |[x]| Ok(1.0 / (1.0 + (-x).exp()?)), |_, y, g| Ok([g * y * (1.0 - y)]))
+        })
     }
 
     /// `x` times the standard normal distribution function of `x`.
@@ -34,7 +42,7 @@ impl Tensor {
         let axes = axes.list().keeping(true);
         self.in_wide_float("softmax", move |x| {
             let grown = (x - x.peak(&axes)?).exp()?;
-            Ok(&grown / grown.sum(axes)?)
+            Ok(&grown / grown.sum(&axes)?)
         })
     }
 
@@ -44,7 +52,7 @@ impl Tensor {
         let axes = axes.list().keeping(true);
         self.in_wide_float("log_softmax", move |x| {
             let shifted = x - x.peak(&axes)?;
-            Ok(&shifted - shifted.exp()?.sum(axes)?.log()?)
+            Ok(&shifted - shifted.exp()?.sum(&axes)?.log()?)
         })
     }
 
@@ -55,7 +63,7 @@ impl Tensor {
         self.in_wide_float("logsumexp", move |x| {
             let peak = x.peak(&axes.keeping(true))?;
             let shift = peak.isfinite()?.select(&peak, 0)?;
-            let log = (x - &shift).exp()?.sum(axes)?.log()?;
+            let log = (x - &shift).exp()?.sum(&axes)?.log()?;
             Ok(&log + shift.reshaped(log.shape()?)?)
         })
     }
@@ -73,16 +81,16 @@ impl Tensor {
         })
     }
 
-    /// The largest element over `axes`, or 0 if they are empty.
+    /// The largest element over `axes`, or 0 if they are empty. It cancels out, so it needs no gradient.
     fn peak(&self, axes: &AxisList) -> Result<Tensor> {
-        if self.count_along(axes)? == 0 { self.sum(axes) } else { self.max(axes) }
+        if self.count_along(axes)? == 0 { self.detach()?.sum(axes) } else { self.detach()?.max(axes) }
     }
 
     #[track_caller]
     fn in_wide_float(
         &self,
         name: &'static str,
-        body: impl FnOnce(&Tensor) -> Result<Tensor> + Send + 'static,
+        body: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         let dtype = self.dtype().or_float();
         op(name, [self], Ok(dtype), move |[x]| body(&x.cast(dtype.widened())?)?.cast(dtype))

@@ -17,7 +17,7 @@ use crate::{Operand, Tensor};
 fn operator<const N: usize>(op: MapOp, tensor: &Tensor, arguments: [Argument; N]) -> Tensor {
     map(op.name(), op, arguments).unwrap_or_else(|error| {
         let promoted = promote(&arguments);
-        Tensor(Value::failed(tensor.0.device(), op.compute_dtype(promoted).unwrap_or(promoted), error))
+        Tensor::plain(Value::failed(&tensor.device().0, op.compute_dtype(promoted).unwrap_or(promoted), error))
     })
 }
 

@@ -1,16 +1,10 @@
 //! Products of vectors and matrices.
 
 use latens_ir::layout::{broadcast_shapes, check_shape, numel};
-use latens_ir::task::Matmul;
-use latens_ir::{Dims, Layout, Primitive, ReduceOp, ensure};
+use latens_ir::{Dims, Primitive, ReduceOp, ensure};
 
-use crate::tensor::{Apply, op};
+use crate::record::{Apply, op};
 use crate::{Axes, Axis, DType, Result, Tensor};
-
-/// A GPU's fast products of 16-bit floats need lengths that are multiples of this.
-const ALIGNED: usize = 8;
-/// From this length on, padding to those costs less than the slow product.
-const MIN_PADDED: usize = 512;
 
 /// Products. The result has the promoted dtype; 16-bit floats are accumulated as `F32`.
 impl Tensor {
@@ -34,7 +28,7 @@ impl Tensor {
             if is_thin || !dtype.is_float() {
                 product.by_reduction(a, b, dtype)
             } else {
-                product.by_library(a, b, dtype)
+                Apply::new(Primitive::Matmul, dtype).on(&[&a.cast(dtype)?, &b.cast(dtype)?])
             }
         })
     }
@@ -68,7 +62,6 @@ impl Tensor {
                 a.shape()?,
                 b.shape()?
             );
-            let [left, right] = Tensor::broadcast_arrays([&left, &right])?;
             dot_last_axis(&left, &right, dtype)
         })
     }
@@ -97,24 +90,17 @@ impl Tensor {
     }
 }
 
-/// The inner products along the last axis of two tensors of one shape.
+/// The inner products along the last axis of two tensors that broadcast.
 fn dot_last_axis(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-    let reduce = Primitive::Reduce { op: ReduceOp::Dot, axes: [a.ndim()? - 1].into_iter().collect(), keep: false };
+    let reduce = Primitive::Reduce {
+        op: ReduceOp::Dot,
+        axes: [a.ndim()?.max(b.ndim()?) - 1].into_iter().collect(),
+        keep: false,
+    };
     match dtype {
         DType::Bool => Apply::new(reduce, DType::I64).on(&[a, b])?.cast(dtype),
         _ => Apply::new(reduce, dtype).on(&[a, b]),
     }
-}
-
-/// `x` with zeros added to its matrices, up to [`ALIGNED`] lengths.
-fn padded(x: &Tensor) -> Result<Tensor> {
-    let (shape, first) = (x.shape()?, x.ndim()? - 2);
-    let widths = shape
-        .iter()
-        .enumerate()
-        .map(|(axis, &len)| (0, if axis < first { 0 } else { len.next_multiple_of(ALIGNED) - len }));
-    let widths: Vec<_> = widths.collect();
-    if widths.iter().all(|width| width.1 == 0) { Ok(x.clone()) } else { x.pad(widths, 0) }
 }
 
 /// The sizes of a product. `m` or `n` is missing if that side is a vector.
@@ -144,55 +130,15 @@ impl Product {
         fit.ok_or_else(|| latens_ir::err!(Shape, "shapes {a:?} and {b:?} cannot be multiplied as matrices"))
     }
 
-    fn shape(&self, tail: impl IntoIterator<Item = Option<usize>>) -> Dims {
-        self.batch.iter().copied().chain(tail.into_iter().flatten()).collect()
-    }
-
+    /// Both sides as rows along a last axis that they share.
     fn by_reduction(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        let shape = self.shape([self.m, self.n, Some(self.k)]);
-        let insert = |mut layout: Layout, from_end: usize| {
-            layout.shape.insert(layout.shape.len() - from_end, 1);
-            layout.strides.insert(layout.strides.len() - from_end, 0);
-            layout
-        };
-        let (mut left, mut right) = (a.layout()?, b.layout()?);
-        if self.n.is_some() {
-            let last = right.shape.len() - 1;
-            right.shape.swap(last - 1, last);
-            right.strides.swap(last - 1, last);
-            left = insert(left, 1);
-            if self.m.is_some() {
-                right = insert(right, 2);
-            }
+        check_shape(
+            &self.batch.iter().copied().chain([self.m, self.n, Some(self.k)].into_iter().flatten()).collect::<Dims>(),
+        )?;
+        match (self.m, self.n) {
+            (_, None) => dot_last_axis(a, b, dtype),
+            (None, Some(_)) => dot_last_axis(a, &b.matrix_transpose()?, dtype),
+            _ => dot_last_axis(&a.expand_dims(-2)?, &b.matrix_transpose()?.expand_dims(-3)?, dtype),
         }
-        dot_last_axis(&a.view(|_| left.broadcast(&shape))?, &b.view(|_| right.broadcast(&shape))?, dtype)
-    }
-
-    fn by_library(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (m, n, k) = (self.m.unwrap_or(1), self.n.unwrap_or(1), self.k);
-        let (shape, count) = (self.shape([self.m, self.n]), numel(&self.batch));
-        check_shape(&shape)?;
-        let (a, b) = (a.cast(dtype)?, b.cast(dtype)?);
-        let is_ragged = [m, n, k].iter().any(|len| !len.is_multiple_of(ALIGNED));
-        if is_ragged && dtype.size() == 2 && m.min(n).min(k) >= MIN_PADDED && a.device().is_cuda() {
-            let product = padded(&a)?.matmul(&padded(&b)?)?;
-            return product.narrow(shape.len() - 2, 0, m)?.narrow(shape.len() - 1, 0, n)?.copy();
-        }
-        // Against one matrix, a batch is just more rows.
-        let factors = if b.size()? == k * n && a.0.layout()?.reshape(&[count * m, k]).is_some() && count > 0 && k > 0 {
-            [a.reshaped(&[count * m, k])?, b.reshaped(&[k, n])?]
-        } else {
-            let stack = |x: &Tensor, rows, columns| {
-                x.broadcast_to(self.shape([Some(rows), Some(columns)]))?.reshaped(&[count, rows, columns])
-            };
-            [stack(&a, m, k)?, stack(&b, k, n)?]
-        };
-        let [a, b] = factors.map(|factor| {
-            let Layout { shape, strides, .. } = factor.layout()?;
-            let at = shape.len() - 2;
-            let storage = Matmul::storage([shape[at], shape[at + 1]], [strides[at], strides[at + 1]]);
-            if storage.is_some() && strides[0] >= 0 { Ok(factor) } else { factor.copy() }
-        });
-        Apply::new(Primitive::Matmul, dtype).on(&[&a?, &b?])?.reshaped(&shape)
     }
 }

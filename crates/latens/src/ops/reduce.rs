@@ -3,7 +3,7 @@
 use latens_ir::{Primitive, ReduceOp, ensure};
 
 use crate::args::{AxisList, AxisNumber};
-use crate::tensor::{Apply, call, op};
+use crate::record::{Apply, call, op};
 use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// Reductions. Each takes an axis, several, `..` for all, or [`Keep`](crate::Keep) around those.
@@ -48,7 +48,7 @@ impl Tensor {
     pub fn norm(&self, axes: impl Axes) -> Result<Tensor> {
         let (axes, dtype) = (axes.list(), self.dtype().or_float());
         op("norm", [self], Ok(dtype), move |[x]| {
-            fold(ReduceOp::Dot, wide_float(x.dtype()), &[x, x], &axes)?.sqrt()?.cast(dtype)
+            fold(ReduceOp::Dot, wide_float(x.dtype()), &[x, x], &axes)?.size_from_square()?.cast(dtype)
         })
     }
 
@@ -63,7 +63,7 @@ impl Tensor {
     pub fn any(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.list();
         op("any", [self], Ok(DType::Bool), move |[x]| match x.count_along(&axes)? {
-            0 => x.count_nonzero(axes)?.gt(0),
+            0 => x.count_nonzero(&axes)?.gt(0),
             _ => fold(ReduceOp::Max, DType::Bool, &[x], &axes),
         })
     }
@@ -72,14 +72,14 @@ impl Tensor {
     #[track_caller]
     pub fn all(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.list();
-        op("all", [self], Ok(DType::Bool), move |[x]| Ok(!x.logical_not()?.any(axes)?))
+        op("all", [self], Ok(DType::Bool), move |[x]| Ok(!x.logical_not()?.any(&axes)?))
     }
 
     /// The number of elements that are not zero, as `I64`.
     #[track_caller]
     pub fn count_nonzero(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.list();
-        op("count_nonzero", [self], Ok(DType::I64), move |[x]| x.cast(DType::Bool)?.sum(axes))
+        op("count_nonzero", [self], Ok(DType::I64), move |[x]| x.cast(DType::Bool)?.sum(&axes))
     }
 
     /// The variance, dividing by the number of elements.
@@ -105,7 +105,9 @@ impl Tensor {
     #[track_caller]
     pub fn std_with(&self, axes: impl Axes, correction: f64) -> Result<Tensor> {
         let (axes, dtype) = (axes.list(), self.dtype().or_float());
-        op("std_with", [self], Ok(dtype), move |[x]| x.wide_variance(&axes, correction)?.sqrt()?.cast(dtype))
+        op("std_with", [self], Ok(dtype), move |[x]| {
+            x.wide_variance(&axes, correction)?.size_from_square()?.cast(dtype)
+        })
     }
 
     /// The running sum along `axis`. Integers and bools give `I64`.
@@ -127,6 +129,14 @@ impl Tensor {
             let scan = Primitive::Scan(by, axis.among(x.ndim()?)? as u8);
             Apply::new(scan, dtype.widened()).on(&[&x.cast(dtype.widened())?.contiguous()?])?.cast(dtype)
         })
+    }
+
+    /// The root of a sum of squares, whose gradient is taken as 0 where all of them are.
+    fn size_from_square(&self) -> Result<Tensor> {
+        if !self.is_traced() {
+            return self.sqrt();
+        }
+        self.eq(0)?.select(0, self.eq(0)?.select(1, self)?.sqrt()?)
     }
 
     /// The variance by two passes, as a [`wide_float`].

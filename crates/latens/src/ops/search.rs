@@ -3,7 +3,7 @@
 use latens_ir::ensure;
 use latens_ir::layout::broadcast_shapes;
 
-use crate::tensor::{op, with_axis};
+use crate::record::{Source, op, with_axis};
 use crate::{DType, Result, Tensor};
 
 /// Where among its equals [`Tensor::searchsorted`] puts a value.
@@ -47,7 +47,7 @@ pub fn search(sorted: &Tensor, values: &Tensor, side: Side) -> Result<Tensor> {
     let (mut len, shape) =
         (sorted.shape()?[last], broadcast_shapes(&with_axis(sorted.shape()?, last, 1), values.shape()?)?);
     // Positions stay 32 bits wide where they can, which halves a GPU's work.
-    let mut start = Tensor::zeros(&shape, if len < 1 << 31 { DType::U32 } else { DType::I64 }, sorted.device())?;
+    let mut start = Source::Fill(0).over(&shape, if len < 1 << 31 { DType::U32 } else { DType::I64 }, values)?;
     let is_before =
         |at: &Tensor| if side == Side::Left { sorted.pick(at)?.lt(values) } else { sorted.pick(at)?.le(values) };
     while len > 1 {

@@ -1,9 +1,9 @@
 //! Results whose length depends on the data.
 
-use latens_ir::{Primitive, ensure, err};
+use latens_ir::{ensure, err};
 use latens_runtime::HostArray;
 
-use crate::tensor::{Apply, defer, op, op_many};
+use crate::record::{Apply, Op, defer, op, op_many};
 use crate::{DType, Result, Tensor};
 
 /// The result of [`Tensor::unique_all`].
@@ -71,6 +71,10 @@ impl Tensor {
     #[track_caller]
     pub fn unique(&self) -> Result<Tensor> {
         op("unique", [self], Ok(self.dtype()), |[x]| {
+            // Sorting by keys would lose the gradient.
+            if x.is_traced() {
+                return x.unique_all().map(|unique| unique.values);
+            }
             let flat = x.flatten()?;
             let sorted = flat.sorted_by_key()?;
             let values = sorted.masked_select(&starts_run(&sorted)?)?;
@@ -115,12 +119,11 @@ fn at_positions<const M: usize>(
     mask: &Tensor,
     inputs: &[&Tensor],
     dtypes: [DType; M],
-    body: impl FnOnce(&Tensor, &[Tensor]) -> Result<[Tensor; M]> + Send + 'static,
+    body: impl Fn(&Tensor, &[Tensor]) -> Result<[Tensor; M]> + Send + Sync + 'static,
 ) -> Result<[Tensor; M]> {
     let mask = mask.contiguous()?;
-    let results = defer(&[&[&mask], inputs].concat(), &[&mask.sum(..)?], &dtypes, |inputs, counts| {
-        let positions =
-            Apply::new(Primitive::Compact, DType::Bool).filling(&[length(&counts[0])?]).on(&[&inputs[0]])?;
+    let results = defer(&[&[&mask], inputs].concat(), &[&mask.sum(..)?], &dtypes, move |inputs, counts| {
+        let positions = Apply::of(Op::Compact(length(&counts[0])?), DType::Bool).on(&[&inputs[0]])?;
         body(&positions, &inputs[1..]).map(Vec::from)
     })?;
     Ok(std::array::from_fn(|at| results[at].clone()))

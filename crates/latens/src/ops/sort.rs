@@ -7,7 +7,7 @@ use super::index::gather;
 use super::make::iota;
 use super::map::map;
 use crate::args::{Argument, AxisList, AxisNumber};
-use crate::tensor::{Apply, op, op_many};
+use crate::record::{Apply, op, op_many};
 use crate::{Axes, Axis, DType, Keep, Result, Tensor};
 
 /// Which way a key runs.
@@ -80,7 +80,7 @@ impl Tensor {
     pub fn argmin(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.list();
         op("argmin", [self], Ok(DType::I64), move |[x]| match x.dtype().is_float() {
-            true => (-x).argmax(axes),
+            true => (-x).argmax(&axes),
             false => first_largest(&x.key(Direction::Descending)?, &axes),
         })
     }
@@ -145,10 +145,9 @@ impl Tensor {
         let maxima = self.narrow(last, 0, len - ragged)?.reshaped(&ending(&[blocks, block]))?.rising_key()?.max(-1)?;
         // In order of position, so that ties still go to the first.
         let chosen = maxima.largest(k)?.cast(DType::U32)?.sorted(Direction::Ascending)?.cast(DType::I64)?;
-        let mut places =
-            (chosen.expand_dims(-1)? * block + iota(&[block], self.device())?).reshaped(&ending(&[k * block]))?;
+        let mut places = (chosen.expand_dims(-1)? * block + iota(&[block], self)?).reshaped(&ending(&[k * block]))?;
         if ragged > 0 {
-            let end = (iota(&[ragged], self.device())? + (len - ragged)).broadcast_to(ending(&[ragged]))?;
+            let end = (iota(&[ragged], self)? + (len - ragged)).broadcast_to(ending(&[ragged]))?;
             places = Tensor::concat([places, end], -1)?;
         }
         places.pick(&self.pick(&places)?.largest(k)?)
@@ -178,7 +177,7 @@ fn first_largest(keys: &Tensor, axes: &AxisList) -> Result<Tensor> {
     let (shape, folded) = (keys.shape()?, axes.among(keys.ndim()?)?);
     let along: Dims =
         shape.iter().enumerate().map(|(axis, &len)| if folded.contains(&axis) { len } else { 1 }).collect();
-    let positions = iota(&along, keys.device())?.broadcast_to(shape)?;
+    let positions = iota(&along, keys)?.broadcast_to(shape)?;
     if keys.dtype() == DType::U32 && keys.count_along(axes)? <= 1 << 32 {
         // One pass: the key in the high half of a word, and the position counting down in the low.
         let words = (keys ^ (1_u32 << 31)).cast(DType::I64)?.shift_left(32)? | (!positions.cast(DType::U32)?);

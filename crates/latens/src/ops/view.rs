@@ -1,10 +1,10 @@
 //! Other arrangements of the same elements. These copy nothing unless they say so.
 
 use latens_ir::layout::{MAX_RANK, broadcast_shapes, check_shape};
-use latens_ir::{Dims, Layout, ensure, err};
+use latens_ir::{Dims, MapOp, Primitive, ensure, err};
 
 use crate::args::{AxisNumber, ShapeSource, resolve_shape, select_region};
-use crate::tensor::{admit, call, defer, op, op_many, try_array, with_axis};
+use crate::record::{Apply, View, admit, call, defer, op, op_many, try_array};
 use crate::{Axes, Axis, DType, Device, NewShape, Result, SliceItem, Tensor};
 
 /// Views and moves.
@@ -35,7 +35,7 @@ impl Tensor {
         op("transpose", [self], Ok(self.dtype()), move |[x]| {
             let mut order: Dims = (0..x.ndim()?).collect();
             order.swap(first.among(x.ndim()?)?, second.among(x.ndim()?)?);
-            x.view(|layout| Ok(layout.permute(&order)))
+            x.view(View::Permute(order))
         })
     }
 
@@ -52,7 +52,7 @@ impl Tensor {
         op("permute", [self], Ok(self.dtype()), move |[x]| {
             let (shape, order) = (x.shape()?, order.among(x.ndim()?)?);
             ensure!(order.len() == shape.len(), Shape, "{order:?} is no order of the axes of shape {shape:?}");
-            x.view(|layout| Ok(layout.permute(&order)))
+            x.view(View::Permute(order))
         })
     }
 
@@ -106,12 +106,8 @@ impl Tensor {
     #[track_caller]
     pub fn diagonal(&self) -> Result<Tensor> {
         op("diagonal", [self], Ok(self.dtype()), |[x]| {
-            x.view(|layout| {
-                let (mut layout, first) = (layout.clone(), AxisNumber(-2).among(layout.shape.len())?);
-                layout.shape[first] = layout.shape[first].min(layout.shape.remove(first + 1));
-                layout.strides[first] += layout.strides.remove(first + 1);
-                Ok(layout)
-            })
+            let first = AxisNumber(-2).among(x.ndim()?)?;
+            x.view(View::Diagonal(first, first + 1))
         })
     }
 
@@ -127,7 +123,10 @@ impl Tensor {
     #[track_caller]
     pub fn slice(&self, items: impl AsRef<[SliceItem]>) -> Result<Tensor> {
         let items = items.as_ref().to_vec();
-        op("slice", [self], Ok(self.dtype()), move |[x]| x.view(|layout| select_region(layout, &items)))
+        op("slice", [self], Ok(self.dtype()), move |[x]| {
+            let (region, shape) = select_region(x.shape()?, &items)?;
+            x.view(View::Slice(region))?.reshaped(&shape)
+        })
     }
 
     /// `N` equal parts along `axis`.
@@ -182,7 +181,7 @@ impl Tensor {
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
         let shape = Dims::from_slice(shape.as_ref());
         let dtype = check_shape(&shape).map(|()| self.dtype());
-        op("broadcast_to", [self], dtype, move |[x]| x.view(|layout| layout.broadcast(&shape)))
+        op("broadcast_to", [self], dtype, move |[x]| x.view(View::Broadcast(shape.clone())))
     }
 
     /// Adds an axis of length 1, so that it is number `axis` of the result.
@@ -190,48 +189,26 @@ impl Tensor {
     pub fn expand_dims(&self, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.number();
         op("expand_dims", [self], Ok(self.dtype()), move |[x]| {
-            x.view(|layout| {
-                let (at, mut layout) = (axis.among(layout.shape.len() + 1)?, layout.clone());
-                layout.shape.insert(at, 1);
-                layout.strides.insert(at, 0);
-                check_shape(&layout.shape).map(|()| layout)
-            })
+            let mut shape = Dims::from_slice(x.shape()?);
+            shape.insert(axis.among(shape.len() + 1)?, 1);
+            x.reshaped(&shape)
         })
     }
 
     /// The same elements in row-major memory of their own, unless they are already.
     #[track_caller]
     pub fn contiguous(&self) -> Result<Tensor> {
-        op(
-            "contiguous",
-            [self],
-            Ok(self.dtype()),
-            |[x]| if x.0.layout()?.is_contiguous() { Ok(x.clone()) } else { x.copy() },
-        )
+        op("contiguous", [self], Ok(self.dtype()), |[x]| x.view(View::Contiguous))
     }
 
-    /// A copy on `device`, or the tensor itself if it is there.
+    /// A plain copy on `device`, or the tensor itself if it is there.
     #[track_caller]
     pub fn to_device(&self, device: &Device) -> Result<Tensor> {
-        call("to_device", || self.0.to_device(&device.0).map(Tensor))
-    }
-
-    /// The `len` indices from `start` along `axis`.
-    pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Tensor> {
-        self.view(|layout| Ok(narrowed(layout, axis, start, len)))
+        call("to_device", || self.collected(device))
     }
 
     pub(crate) fn copy(&self) -> Result<Tensor> {
-        self.0.copy().map(Tensor)
-    }
-
-    /// `shape` must have as many elements.
-    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Tensor> {
-        check_shape(shape)?;
-        match self.0.layout()?.reshape(shape) {
-            Some(layout) => self.view(|_| Ok(layout)),
-            None => self.copy()?.view(|_| Ok(Layout::contiguous(shape))),
-        }
+        Apply::new(Primitive::Map(MapOp::Copy), self.dtype()).on(&[self])
     }
 
     fn reshape_by(&self, lengths: &Tensor) -> Result<Tensor> {
@@ -251,11 +228,4 @@ impl Tensor {
         })?;
         Ok(results.swap_remove(0))
     }
-}
-
-/// The `len` indices from `start` along `axis`.
-pub fn narrowed(layout: &Layout, axis: usize, start: usize, len: usize) -> Layout {
-    let shape = with_axis(&layout.shape, axis, len);
-    let skipped = if shape.contains(&0) { 0 } else { start as isize * layout.strides[axis] };
-    Layout { shape, strides: layout.strides.clone(), offset: layout.offset.wrapping_add_signed(skipped) }
 }

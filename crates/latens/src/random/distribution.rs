@@ -35,7 +35,7 @@ pub enum Distribution {
     Integers { low: i64, high: i64 },
 }
 
-pub(super) type Sampler = Box<dyn FnOnce(&Field) -> Result<Tensor> + Send>;
+pub(super) type Sampler = Box<dyn Fn(&Field) -> Result<Tensor> + Send + Sync>;
 
 impl Distribution {
     /// Checks the parameters, and returns what records the values.
@@ -130,7 +130,7 @@ fn uniform(low: f64, high: f64, dtype: DType) -> Option<Sampler> {
         nearest => value(if nearest < 0.0 { low_bits - 1 } else { low_bits + 1 }),
     };
     if start >= end {
-        let constant: Sampler = Box::new(move |field| fill(field.shape, Number::Float(start), dtype, field.device));
+        let constant: Sampler = Box::new(move |field| fill(field.shape, Number::Float(start), dtype, field.home));
         return (low == high || start < high).then_some(constant);
     }
     Some(Box::new(move |field| {

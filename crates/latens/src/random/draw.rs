@@ -2,15 +2,14 @@
 
 use std::f64::consts::FRAC_PI_4;
 
+use latens_ir::MapOp;
 use latens_ir::random::{Word, blocks};
-use latens_ir::{MapOp, Primitive};
-use latens_runtime::Input;
 
 use super::exact::{fma, log, sin_cos};
 use crate::args::Argument;
 use crate::ops::{float_limits, map, with_literals};
-use crate::tensor::Apply;
-use crate::{DType, Device, Result, Tensor};
+use crate::record::{Home, Source};
+use crate::{DType, Result, Tensor};
 
 /// Where a draw's streams start: this many bits up the block counter.
 const STREAM_SHIFT: u32 = 56;
@@ -40,8 +39,8 @@ impl Draw {
         u64::from(low) | u64::from(high) << 32
     }
 
-    pub fn over<'a>(self, shape: &'a [usize], device: &'a Device) -> Field<'a> {
-        Field { draw: self, shape, device }
+    pub fn over<'a>(self, shape: &'a [usize], home: impl Into<Home<'a>>) -> Field<'a> {
+        Field { draw: self, shape, home: home.into() }
     }
 }
 
@@ -50,7 +49,7 @@ impl Draw {
 pub struct Field<'a> {
     draw: Draw,
     pub shape: &'a [usize],
-    pub device: &'a Device,
+    pub home: Home<'a>,
 }
 
 /// The largest standard exponential in `F32` or `F64`: that of the smallest uniform.
@@ -115,8 +114,7 @@ impl Field<'_> {
 
     fn word(&self, word: Word, dtype: DType) -> Result<Tensor> {
         let Draw { key, number, stream } = self.draw;
-        let scalars = [key, number, stream << STREAM_SHIFT].map(|bits| Input::Scalar(bits, DType::I64));
-        Apply::new(Primitive::Random(word), dtype).filling(self.shape).to(self.device, &scalars)
+        Source::Random(word, [key, number, stream << STREAM_SHIFT]).over(self.shape, dtype, self.home)
     }
 }
 

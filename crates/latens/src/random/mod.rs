@@ -16,14 +16,15 @@ mod draw;
 mod exact;
 mod multinomial;
 
+use crate::record::Guard;
 use latens_ir::{MapOp, Primitive, ensure, err};
-use latens_runtime::Guard;
 
 pub use self::distribution::Distribution;
 use self::draw::Draw;
 pub(crate) use self::exact::{format_of, from_bits, to_bits};
 pub use self::multinomial::Replacement;
-use crate::tensor::{Apply, call, op, op_many};
+use crate::record::{Apply, call, op, op_many};
+use crate::shard::{Mesh, Placement};
 use crate::{DType, Device, Result, Tensor};
 
 /// The first number of a saved state. It names the layout of the rest, and the mapping to values.
@@ -75,12 +76,30 @@ impl Rng {
         self.draw("sample", |draw| distribution.sampler(dtype)?(&draw.over(shape.as_ref(), device)))
     }
 
-    /// As [`sample`](Self::sample), with the shape, dtype and device of `like`.
+    /// As [`sample`](Self::sample), to the same bits, with each device drawing only its own part.
+    #[track_caller]
+    pub fn sample_sharded(
+        &mut self,
+        distribution: Distribution,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        mesh: &Mesh,
+        placements: &[Placement],
+    ) -> Result<Tensor> {
+        let shape = shape.as_ref();
+        self.draw("sample_sharded", |draw| {
+            mesh.made(shape, placements, |home| distribution.sampler(dtype)?(&draw.over(shape, home)))
+        })
+    }
+
+    /// As [`sample`](Self::sample), with the shape, dtype, device and sharding of `like`.
     #[track_caller]
     pub fn sample_like(&mut self, distribution: Distribution, like: &Tensor) -> Result<Tensor> {
         self.draw("sample_like", |draw| {
-            let sampler = like.0.check().and_then(|()| distribution.sampler(like.dtype()))?;
-            op("sample_like", [like], Ok(like.dtype()), move |[like]| sampler(&draw.over(like.shape()?, like.device())))
+            let sampler = like.check().and_then(|()| distribution.sampler(like.dtype()))?;
+            op("sample_like", [like], Ok(like.dtype()), move |[like]| {
+                sampler(&draw.over(like.shape()?, &like.for_sampling(false)?))
+            })
         })
     }
 
@@ -96,12 +115,14 @@ impl Rng {
     pub fn bernoulli(&mut self, p: &Tensor) -> Result<Tensor> {
         self.draw("bernoulli", |draw| {
             op("bernoulli", [p], floats(p, "probabilities"), move |[p]| {
-                let (bad, positions) = ((!(p.ge(0)? & p.le(1)?)).checked()?, crate::ops::iota(p.shape()?, p.device())?);
-                let describe =
-                    Box::new(|at| err!(InvalidArgument, "the probability at position {at} is not in [0, 1]"));
-                let guard = Guard { bad: &bad.0, payload: &positions.0, describe };
+                let p = &p.detach()?.for_sampling(false)?;
+                let (bad, positions) = ((!(p.ge(0)? & p.le(1)?)).checked()?, crate::ops::iota(p.shape()?, p)?);
+                let describe = std::sync::Arc::new(|at| {
+                    err!(InvalidArgument, "the probability at position {at} is not in [0, 1]")
+                });
+                let guard = Guard { bad: &bad, payload: &positions, describe };
                 let threshold = (p.cast(p.dtype().widened())? * 2_f64.powi(63)).cast(DType::I64)?;
-                let hits = draw.over(p.shape()?, p.device()).below_2_63()?.lt(threshold)? | p.eq(1)?;
+                let hits = draw.over(p.shape()?, p).below_2_63()?.lt(threshold)? | p.eq(1)?;
                 Apply::new(Primitive::Map(MapOp::Copy), p.dtype()).guarded(guard).on(&[&hits])
             })
         })
@@ -115,8 +136,8 @@ impl Rng {
             let dropped = Distribution::Bernoulli { p }.sampler(DType::Bool)?;
             let dtypes = floats(x, "dropout's input").map(|dtype| [dtype, DType::Bool]);
             let results = op_many("dropout", &[x], dtypes, move |inputs| {
-                let x = &inputs[0];
-                let kept = !dropped(&draw.over(x.shape()?, x.device()))?;
+                let x = &inputs[0].for_sampling(false)?;
+                let kept = !dropped(&draw.over(x.shape()?, x))?;
                 let scaled = (x.cast(x.dtype().widened())? * (1.0 / (1.0 - p))).cast(x.dtype())?;
                 Ok([kept.select(scaled, 0)?, kept])
             });
@@ -137,7 +158,9 @@ impl Rng {
     pub fn multinomial(&mut self, weights: &Tensor, k: usize, replacement: Replacement) -> Result<Tensor> {
         self.draw("multinomial", |draw| {
             let dtype = floats(weights, "weights").map(|_| DType::I64);
-            op("multinomial", [weights], dtype, move |[weights]| multinomial::sample(draw, weights, k, replacement))
+            op("multinomial", [weights], dtype, move |[weights]| {
+                multinomial::sample(draw, &weights.detach()?.for_sampling(true)?, k, replacement)
+            })
         })
     }
 

@@ -1,15 +1,15 @@
 //! Draws from weighted categories. Float sums differ between devices, so it uses only maxima and
 //! integer sums.
 
+use crate::record::Guard;
 use latens_ir::layout::numel;
 use latens_ir::{MapOp, Primitive, ensure, err};
-use latens_runtime::Guard;
 
 use super::draw::{Draw, log_of_uniform, word_type};
 use super::exact::{format_of, from_bits, to_bits};
 use crate::args::Argument;
 use crate::ops::{float_limits, iota, search, with_literals};
-use crate::tensor::Apply;
+use crate::record::Apply;
 use crate::{DType, Keep, Result, Side, Tensor};
 
 /// For a few draws from many categories, a block of this many is drawn first.
@@ -43,7 +43,8 @@ pub fn sample(draw: Draw, weights: &Tensor, k: usize, replacement: Replacement) 
         InvalidArgument,
         "{categories} categories are too few for {k} draws without replacement"
     );
-    let weights = weights.reshaped(&[numel(batch), categories])?;
+    // Merging sharded axes would move data, so they are merged only to stay within the limit on axes.
+    let weights = if batch.len() < 16 { weights.clone() } else { weights.reshaped(&[numel(batch), categories])? };
     let (picks, extremes, too_few) = if is_race {
         race(draw, &weights.cast(weights.dtype().widened())?, k)?
     } else {
@@ -54,17 +55,23 @@ pub fn sample(draw: Draw, weights: &Tensor, k: usize, replacement: Replacement) 
     };
     let invalid = !(extremes.least.ge(0)? & extremes.greatest.isfinite()?);
     let (bad, payload) =
-        ((&invalid | too_few).checked()?, (iota(invalid.shape()?, invalid.device())? * 2 + !invalid).checked()?);
+        ((&invalid | too_few).checked()?, (iota(invalid.shape()?, &invalid)? * 2 + !invalid).checked()?);
     let needed = if is_race { k } else { 1 };
-    let describe = Box::new(move |payload: i64| match (payload / 2, payload % 2, needed) {
+    let describe = std::sync::Arc::new(move |payload: i64| match (payload / 2, payload % 2, needed) {
         (row, 0, _) => err!(InvalidArgument, "row {row} of the weights has one that is negative, NaN or infinite"),
         (row, _, 1) => err!(InvalidArgument, "row {row} of the weights is all zero"),
         (row, ..) => {
             err!(InvalidArgument, "row {row} has fewer than {needed} weights above 0 to draw without replacement")
         }
     });
-    let guard = Guard { bad: &bad.0, payload: &payload.0, describe };
+    let guard = Guard { bad: &bad, payload: &payload, describe };
     Apply::new(Primitive::Map(MapOp::Copy), DType::I64).guarded(guard).on(&[&picks])?.reshaped(&[batch, &[k]].concat())
+}
+
+/// The number of the last axis, its length, and what makes shapes with other axes in its place.
+fn row_shape(weights: &Tensor) -> Result<(usize, usize, impl Fn(&[usize]) -> Vec<usize>)> {
+    let (&len, batch) = weights.shape()?.split_last().expect("there are categories");
+    Ok((batch.len(), len, move |tail: &[usize]| [batch, tail].concat()))
 }
 
 /// Weights as integers whose sum along the last axis cannot overflow, with the largest at `scale`.
@@ -82,42 +89,42 @@ fn at_once(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes)>
     let (counts, extremes, _) = quantise(weights)?;
     let (sums, (&len, rows)) = (counts.cumsum(-1)?, weights.shape()?.split_last().expect("there are categories"));
     let total = sums.narrow(rows.len(), len - 1, 1)?;
-    let targets = draw.over(&[rows, &[k]].concat(), weights.device()).below(Argument::Tensor(&total))?;
+    let targets = draw.over(&[rows, &[k]].concat(), weights).below(Argument::Tensor(&total))?;
     Ok((search(&sums, &targets, Side::Right)?, extremes))
 }
 
 /// Draws a block by its total weight, and then a category within it, so the weights are read once.
 fn by_blocks(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes)> {
-    let [rows, len] = weights.dims()?;
+    let (last, len, ending) = row_shape(weights)?;
     let (whole, ragged) = (len / BLOCK, len % BLOCK);
     let parts = [(0, whole, BLOCK), (len - ragged, 1, ragged)].into_iter().filter(|part| part.2 > 0);
     let mut summaries = [const { Vec::new() }; 3];
     for (start, count, size) in parts {
         let (counts, extremes, scale) =
-            quantise(&weights.narrow(1, start, count * size)?.reshaped(&[rows, count, size])?)?;
+            quantise(&weights.narrow(last, start, count * size)?.reshaped(&ending(&[count, size]))?)?;
         let share = counts.sum(Keep(-1))?.cast(DType::F64)? * (1.0 / scale);
         summaries.iter_mut().zip([share, extremes.least, extremes.greatest]).for_each(|(all, part)| all.push(part));
     }
-    let [shares, least, greatest] = summaries.map(|parts| Tensor::concat(parts, 1)?.squeeze(2));
+    let [shares, least, greatest] = summaries.map(|parts| Tensor::concat(parts, last)?.squeeze(-1));
     let greatest = greatest?;
-    let extremes = Extremes { least: least?.min(Keep(1))?, greatest: greatest.max(Keep(1))? };
+    let extremes = Extremes { least: least?.min(Keep(-1))?, greatest: greatest.max(Keep(-1))? };
     let starts = at_once(draw, &(greatest.cast(DType::F64)? / &extremes.greatest * shares?), k)?.0 * BLOCK;
-    let places = (starts.expand_dims(2)? + iota(&[BLOCK], weights.device())?).reshaped(&[rows, k * BLOCK])?;
-    let within = places.lt(len)?.select(weights.pick(&places)?, 0)?.reshaped(&[rows, k, BLOCK])?;
-    Ok((starts + at_once(draw.next_stream().next_stream(), &within, 1)?.0.squeeze(2)?, extremes))
+    let places = (starts.expand_dims(-1)? + iota(&[BLOCK], weights)?).reshaped(&ending(&[k * BLOCK]))?;
+    let within = places.lt(len)?.select(weights.pick(&places)?, 0)?.reshaped(&ending(&[k, BLOCK]))?;
+    Ok((starts + at_once(draw.next_stream().next_stream(), &within, 1)?.0.squeeze(-1)?, extremes))
 }
 
 /// The `k` categories with the largest weight over an exponential. Also says which rows have too few.
 fn race(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes, Tensor)> {
-    let ([rows, len], dtype) = (weights.dims()?, weights.dtype());
+    let ((last, len, ending), dtype) = (row_shape(weights)?, weights.dtype());
     // Each row starts a new block of the generator.
-    let words = draw.over(&[rows, len.next_multiple_of(4)], weights.device()).words(word_type(dtype))?;
-    let keys = with_literals(|| race_keys(weights, &words.narrow(1, 0, len)?))?;
+    let words = draw.over(&ending(&[len.next_multiple_of(4)]), weights).words(word_type(dtype))?;
+    let keys = with_literals(|| race_keys(weights, &words.narrow(last, 0, len)?))?;
     // No key is -1. Depending on the keys puts these reductions in their kernel, which saves a pass.
     let tied = keys.eq(-1)?.select(0, weights)?;
-    let extremes = Extremes { least: tied.min(Keep(1))?, greatest: tied.max(Keep(1))? };
+    let extremes = Extremes { least: tied.min(Keep(-1))?, greatest: tied.max(Keep(-1))? };
     let picks = keys.largest(k)?;
-    let too_few = keys.pick(&picks.narrow(1, k - 1, 1)?)?.le(0)?;
+    let too_few = keys.pick(&picks.narrow(last, k - 1, 1)?)?.le(0)?;
     Ok((picks, extremes, too_few))
 }
 

@@ -1,0 +1,115 @@
+//! The ranks of a job that `mpirun` has started. Every call is non-blocking and polled, so that it can
+//! time out. The `mpi` crate's requests cannot be abandoned, which is why this calls `mpi-sys`.
+
+#![cfg(feature = "mpi")]
+
+mod session;
+
+use std::ffi::c_int;
+use std::mem::{ManuallyDrop, zeroed};
+use std::time::Duration;
+
+use latens_ir::parcel::{Parcel, await_ranks};
+use latens_ir::{Result, ensure};
+use mpi_sys::{MPI_Comm, MPI_Request};
+
+pub use self::session::Pending;
+use self::session::call;
+
+/// A communicator of its own over all the processes of the job.
+pub struct World {
+    comm: MPI_Comm,
+    /// This process's number.
+    pub rank: usize,
+    /// The number of processes.
+    pub size: usize,
+}
+
+// SAFETY: MPI was started with `MPI_THREAD_MULTIPLE`.
+unsafe impl Send for World {}
+
+/// This process's rank, the number of processes, and its rank among those on its machine.
+pub fn place() -> Result<[usize; 3]> {
+    session::start()
+}
+
+impl World {
+    /// Every process must call this.
+    pub fn join(timeout: Duration) -> Result<World> {
+        let [rank, size, _] = place()?;
+        // SAFETY: MPI has started, zeros are a valid handle to overwrite, and the box outlives the request.
+        unsafe {
+            let comm = complete(Box::new(zeroed::<MPI_Comm>()), timeout, |comm, request| {
+                call!(MPI_Comm_idup(mpi_sys::RSMPI_COMM_WORLD, &mut **comm, request()))
+            })?;
+            Ok(World { comm: *comm, rank, size })
+        }
+    }
+
+    /// The least of each word over all ranks.
+    pub fn least<const N: usize>(&self, words: [i64; N], timeout: Duration) -> Result<[i64; N]> {
+        // SAFETY: both arrays hold `N` words, and outlive the request.
+        let both = complete(Box::new([words; 2]), timeout, |both, request| unsafe {
+            let ([own, least], kind) = (&mut **both, mpi_sys::RSMPI_INT64_T);
+            let (own, least) = (own.as_ptr().cast(), least.as_mut_ptr().cast());
+            call!(MPI_Iallreduce(own, least, N as c_int, kind, mpi_sys::RSMPI_MIN, self.comm, request()))
+        })?;
+        Ok(both[1])
+    }
+
+    /// The bytes of rank `root`. Every rank must give as many.
+    pub fn broadcast(&self, bytes: Vec<u8>, root: usize, timeout: Duration) -> Result<Vec<u8>> {
+        ensure!(bytes.len() <= c_int::MAX as usize, Internal, "{} bytes are too many to broadcast", bytes.len());
+        // SAFETY: the bytes outlive the request.
+        complete(bytes, timeout, |bytes, request| unsafe {
+            let (data, len) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
+            call!(MPI_Ibcast(data, len, mpi_sys::RSMPI_UINT8_T, root as c_int, self.comm, request()))
+        })
+    }
+
+    /// Sends and receives parcels of host memory, all at once.
+    pub fn swap(&self, sends: Vec<Parcel>, receives: Vec<Parcel>, timeout: Duration) -> Result<()> {
+        // SAFETY: each run is within memory that its parcel keeps alive and has to itself.
+        let start = |(sends, receives): &mut (Vec<Parcel>, Vec<Parcel>), request: Requester| unsafe {
+            let kind = mpi_sys::RSMPI_UINT8_T;
+            for (rank, (address, len)) in runs(receives) {
+                call!(MPI_Irecv(address as _, len as c_int, kind, rank, 0, self.comm, request()))?;
+            }
+            runs(sends).try_for_each(|(rank, (address, len))| {
+                call!(MPI_Isend(address as _, len as c_int, kind, rank, 0, self.comm, request()))
+            })
+        };
+        complete((sends, receives), timeout, start).map(drop)
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if session::is_sound() {
+            // SAFETY: this is the handle's last use, and no request is open on it.
+            unsafe { mpi_sys::MPI_Comm_free(&mut self.comm) };
+        }
+    }
+}
+
+fn runs(parcels: &[Parcel]) -> impl Iterator<Item = (c_int, (u64, usize))> {
+    parcels.iter().flat_map(|parcel| parcel.runs().map(|run| (parcel.rank as c_int, run)))
+}
+
+/// Gives the place for one more request, which the next call must fill.
+type Requester<'a> = &'a mut dyn FnMut() -> *mut MPI_Request;
+
+/// Waits for the requests that `start` makes on `buffers`, which are leaked if they may still be in use.
+fn complete<B>(buffers: B, timeout: Duration, start: impl FnOnce(&mut B, Requester) -> Result<()>) -> Result<B> {
+    let (mut buffers, mut requests) = (ManuallyDrop::new(buffers), Vec::new());
+    // SAFETY: the constant is only read.
+    let started = start(&mut buffers, &mut || requests.push_mut(unsafe { mpi_sys::RSMPI_REQUEST_NULL }));
+    let is_done = || {
+        let (count, mut flag) = (requests.len() as c_int, 0);
+        // SAFETY: every request is open or null.
+        unsafe { call!(MPI_Testall(count, requests.as_mut_ptr(), &mut flag, mpi_sys::RSMPI_STATUSES_IGNORE))? };
+        Ok(flag != 0)
+    };
+    started.and_then(|()| await_ranks(timeout, is_done)).inspect_err(|_| session::give_up())?;
+    Ok(ManuallyDrop::into_inner(buffers))
+}

@@ -1,0 +1,148 @@
+//! The gradient rule of each op.
+
+use latens_ir::layout::{broadcast_shapes, numel};
+use latens_ir::{Dims, Primitive, ReduceOp};
+
+use super::share::repeated_axes;
+use super::{Share, maps};
+use crate::ops::{fold, iota};
+use crate::record::{Apply, Input, Op, View, with_axis};
+use crate::{DType, Keep, Result, Tensor};
+
+/// Gives one operand's share of the result's gradient.
+pub type Pullback = Box<dyn FnOnce(&Tensor) -> Result<Share> + Send>;
+
+/// The rule for operand number `at`, or `None` if its share is zero.
+pub fn pullback(apply: &Apply, inputs: &[Input], result: &Tensor, at: usize) -> Result<Option<Pullback>> {
+    if let Op::Primitive(Primitive::Map(op)) = apply.op {
+        return maps::pullback(op, inputs, result, at);
+    }
+    let operand = |at: usize| inputs[at].tensor().expect("only a map takes scalars").clone();
+    let shape = Dims::from_slice(inputs[at].shape()?);
+    Ok(Some(match apply.op.clone() {
+        Op::View(View::Broadcast(_) | View::Contiguous) => rule([], |g, []| Ok(g.clone())),
+        Op::View(View::Reshape(_)) => rule([], move |g, []| g.reshaped(&shape)),
+        Op::View(View::Permute(order)) => rule([], move |g, []| g.view(View::Permute(inverse(&order)))),
+        Op::View(View::Slice(region)) => Box::new(|g| Ok(Share::Part(region, g.clone()))),
+        Op::View(View::Diagonal(first, second)) => rule([], move |g, []| diagonal(g, &shape, first, second)),
+        Op::Put(region) if at == 0 => {
+            rule([], move |g, []| g.put(region.clone(), &Tensor::zeros([], g.dtype(), g.device())?))
+        }
+        Op::Put(region) => rule([], move |g, []| g.view(View::Slice(region.clone()))),
+        Op::Primitive(Primitive::Reduce { op, axes, .. }) => {
+            let joint = broadcast_shapes(inputs[0].shape()?, inputs[inputs.len() - 1].shape()?)?;
+            let kept: Dims =
+                joint.iter().enumerate().map(|(axis, &len)| if axes.contains(axis) { 1 } else { len }).collect();
+            let axes = Keep(Vec::from_iter((0..joint.len()).filter(|&axis| axes.contains(axis))));
+            match op {
+                ReduceOp::Sum => rule([], move |g, []| g.reshaped(&kept)?.broadcast_to(&joint)),
+                ReduceOp::Dot => {
+                    rule([operand(1 - at)], move |g, [other]| dot(&g.reshaped(&kept)?, other, &joint, &shape))
+                }
+                ReduceOp::Prod => {
+                    rule([operand(0)], move |g, [x]| Ok(g.reshaped(&kept)? * product_of_others(x, &axes)?))
+                }
+                // Ties share it equally.
+                ReduceOp::Max | ReduceOp::Min => rule([operand(0), result.clone()], move |g, [x, y]| {
+                    let is_it = x.eq(y.reshaped(&kept)?)? | x.isnan()?;
+                    is_it.select(g.reshaped(&kept)? / is_it.sum(&axes)?.cast(g.dtype().widened())?, 0)
+                }),
+            }
+        }
+        Op::Primitive(Primitive::Gather(axis)) => {
+            let is_checked = apply.guard.is_some();
+            rule([operand(1)], move |g, [index]| gather(g, index, &shape, axis.into(), is_checked))
+        }
+        Op::Primitive(Primitive::Matmul) if at == 0 => rule([operand(1)], |g, [b]| g.matmul(&b.matrix_transpose()?)),
+        // Against one matrix, the batch is more rows to sum over.
+        Op::Primitive(Primitive::Matmul) if numel(&shape[..shape.len() - 2]) == 1 => rule([operand(0)], |g, [a]| {
+            let rows = |x: &Tensor| {
+                x.shape().and_then(|shape| x.reshaped(&[numel(&shape[..shape.len() - 1]), shape[shape.len() - 1]]))
+            };
+            rows(a)?.matrix_transpose()?.matmul(&rows(g)?)
+        }),
+        Op::Primitive(Primitive::Matmul) => rule([operand(0)], |g, [a]| a.matrix_transpose()?.matmul(g)),
+        Op::Primitive(Primitive::Scan(ReduceOp::Sum, axis)) => rule([], move |g, []| sums_from_the_end(g, axis.into())),
+        Op::Primitive(Primitive::Scan(_, axis)) => rule([operand(0)], move |g, [x]| running_product(g, x, axis.into())),
+        Op::Compact(_) | Op::Primitive(_) => Box::new(|_| Err(super::no_rule())),
+    }))
+}
+
+/// A rule that keeps some tensors. Its `formula` sees the gradient once that has a shape.
+fn rule<const N: usize>(
+    kept: [Tensor; N],
+    formula: impl Fn(&Tensor, [&Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Pullback {
+    Box::new(move |g| {
+        if g.known_shape().is_some() {
+            return formula(g, kept.each_ref()).map(Share::Whole);
+        }
+        let (inputs, dtype) = (Vec::from_iter(kept.iter().chain([g])), g.dtype());
+        let later = move |all: &[Tensor]| Ok([formula(&all[N], std::array::from_fn(|at| &all[at]))?.cast(dtype)?]);
+        crate::record::op_many("grad", &inputs, Ok([dtype]), later).map(|[share]| Share::Whole(share))
+    })
+}
+
+fn inverse(order: &[usize]) -> Dims {
+    let mut inverse = Dims::from_slice(order);
+    order.iter().enumerate().for_each(|(at, &axis)| inverse[axis] = at);
+    inverse
+}
+
+fn diagonal(g: &Tensor, shape: &[usize], first: usize, second: usize) -> Result<Tensor> {
+    let widths =
+        (0..g.ndim()?).map(|axis| (0, if axis == first { shape[first].saturating_sub(shape[second]) } else { 0 }));
+    let along = |axis: usize| iota(&with_axis(&vec![1; shape.len()], axis, shape[axis]), g);
+    along(first)?.eq(along(second)?)?.select(g.pad(widths.collect::<Vec<_>>(), 0)?.expand_dims(second)?, 0)
+}
+
+/// Products are summed before they are rounded.
+fn dot(g: &Tensor, other: &Tensor, joint: &[usize], shape: &[usize]) -> Result<Tensor> {
+    let axes = repeated_axes(joint, shape);
+    if axes.is_empty() {
+        return Ok(g * other);
+    }
+    fold(ReduceOp::Dot, g.dtype(), &[g, &other.broadcast_to(joint)?], &crate::args::list_of(Keep(axes)))
+}
+
+/// For each element, the product of the others along `axes`. Zeros are kept out of the division.
+fn product_of_others(x: &Tensor, axes: &Keep<Vec<usize>>) -> Result<Tensor> {
+    let is_zero = x.eq(0)?;
+    let (safe, zeros, other_zeros) = (is_zero.select(1, x)?, is_zero.select(x, 0)?, is_zero.sum(axes)? - &is_zero);
+    // One other zero stands as itself, which gives the second derivative.
+    let rest = other_zeros.eq(1)?.select(zeros.sum(axes)? - &zeros, other_zeros.eq(0)?)?;
+    Ok(safe.prod(axes)? / safe * rest)
+}
+
+fn sums_from_the_end(x: &Tensor, axis: usize) -> Result<Tensor> {
+    x.flip(axis)?.cumsum(axis)?.flip(axis)
+}
+
+/// Up to the first zero, and at it, this divides products that leave that zero out.
+fn running_product(g: &Tensor, x: &Tensor, axis: usize) -> Result<Tensor> {
+    let (is_zero, zeros) = (x.eq(0)?, x.eq(0)?.cumsum(axis)?);
+    let is_first = &is_zero & zeros.eq(1)?;
+    let before = sums_from_the_end(&(g * x.cumprod(axis)?), axis)? / is_zero.select(1, x)?;
+    is_first.select(sums_from_the_end(&(g * is_first.select(1, x)?.cumprod(axis)?), axis)?, before)
+}
+
+/// `shape` is the source's. An index that was not checked picked the first element if it was out of range.
+fn gather(g: &Tensor, index: &Tensor, shape: &[usize], axis: usize, is_checked: bool) -> Result<Tensor> {
+    let (picked, len) = (g.shape()?, shape[axis]);
+    let index =
+        if is_checked { index.clone() } else { (index.ge(-(len as i64))? & index.lt(len)?).select(index, 0)? };
+    let (folded, others): (Dims, Dims) =
+        (0..shape.len()).partition(|&at| at == axis || (shape[at] == 1 && picked[at] != 1));
+    let lens = |shape: &[usize], axes: &[usize]| axes.iter().map(|&at| shape[at]).collect::<Dims>();
+    let (count, rest) = (numel(&lens(picked, &folded)), lens(picked, &others));
+    if count == 1 {
+        return index.squeeze(axis)?.one_hot(len, DType::Bool)?.moveaxis(-1, axis)?.select(g, 0);
+    }
+    let order = [&folded[..], &others].concat();
+    let rows = |x: &Tensor, rest: &[usize]| x.permute(&order)?.reshaped(&[&[count], rest].concat());
+    let is_shared = numel(&lens(index.shape()?, &others)) == 1;
+    let index = if is_shared { rows(&index, &[])? } else { rows(&index.broadcast_to(picked)?, &rest)? };
+    let zeros = Tensor::zeros([&[len], &rest[..]].concat(), g.dtype(), g.device())?;
+    let sums = zeros.scatter_add(&index, &rows(g, &rest)?, 0)?;
+    sums.moveaxis(0, others.iter().filter(|&&at| at < axis).count())?.reshaped(shape)
+}

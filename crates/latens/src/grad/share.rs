@@ -1,0 +1,152 @@
+//! What an op hands back to an input, and the sum of that over the ops which read one tensor.
+
+use std::ops::Range;
+
+use latens_ir::Dims;
+use smallvec::SmallVec;
+
+use crate::record::{Region, Source, op};
+use crate::shard::{Mesh, Placement};
+use crate::{DType, Device, Keep, Result, Tensor};
+
+pub enum Share {
+    /// It may be of a wider dtype than the input, and of a shape that the input was broadcast to.
+    Whole(Tensor),
+    /// For one region of the input. The rest is zero.
+    Part(Region, Tensor),
+}
+
+/// Where a tensor is.
+pub enum Place {
+    Device(Device),
+    Mesh(Mesh, SmallVec<[Placement; 2]>),
+}
+
+/// What a tensor's gradient must be like.
+pub struct Target {
+    shape: Option<Dims>,
+    dtype: DType,
+    /// That of a plain tensor, whose gradient is plain too.
+    device: Option<Device>,
+}
+
+impl Place {
+    pub fn of(tensor: &Tensor) -> Place {
+        let sharding = tensor.shards().map(|shards| &shards.sharding);
+        sharding
+            .map_or_else(|| Place::Device(tensor.device().clone()), |own| Place::Mesh(own.mesh.clone(), own.summed()))
+    }
+
+    pub fn receive(&self, tensor: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Device(device) => tensor.unsharded(device)?.to_device(device),
+            Self::Mesh(mesh, placements) if tensor.mesh() == Some(mesh) => tensor.distribute(mesh, placements),
+            Self::Mesh(mesh, placements) => tensor.unsharded(&mesh.devices()[0])?.distribute(mesh, placements),
+        }
+    }
+}
+
+impl Target {
+    pub fn of(tensor: &Tensor) -> Target {
+        let device = tensor.mesh().is_none().then(|| tensor.device().clone());
+        Target { shape: tensor.known_shape().map(Dims::from_slice), dtype: tensor.dtype(), device }
+    }
+
+    fn conform(&self, mut share: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
+        share.check()?;
+        if let Some(shape) = shape.filter(|shape| share.known_shape() != Some(shape)).cloned() {
+            share = op("grad", [&share], Ok(share.dtype()), move |[share]| unbroadcast(share, &shape))?;
+        }
+        let share = share.cast(self.dtype)?;
+        self.device.as_ref().map_or(Ok(share.clone()), |device| share.unsharded(device))
+    }
+}
+
+/// The axes of `spread` along which a tensor of `shape` was repeated.
+pub fn repeated_axes(spread: &[usize], shape: &[usize]) -> Vec<usize> {
+    let own = |axis: usize| (axis + shape.len()).checked_sub(spread.len()).map_or(1, |axis| shape[axis]);
+    (0..spread.len()).filter(|&axis| own(axis) == 1 && spread[axis] != 1).collect()
+}
+
+fn unbroadcast(share: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let axes = repeated_axes(share.shape()?, shape);
+    let total = if axes.is_empty() { share.clone() } else { share.sum(Keep(axes))? };
+    let own = &total.shape()?[total.ndim()?.saturating_sub(shape.len())..];
+    let total = total.reshaped(own)?;
+    if own == shape { Ok(total) } else { total.broadcast_to(shape) }
+}
+
+/// The gradient of one tensor so far.
+#[derive(Default)]
+pub struct Total {
+    sum: Option<Tensor>,
+    parts: Option<Box<Parts>>,
+}
+
+/// Parts that do not overlap, and so can be put side by side. Adding each to zeros of its own would take
+/// quadratic time over the slices of a loop.
+struct Parts {
+    shape: Dims,
+    /// What they all lie within.
+    bounds: Vec<Range<usize>>,
+    list: Vec<(Region, Tensor)>,
+}
+
+impl Total {
+    pub fn add(&mut self, share: Share, target: &Target) -> Result<()> {
+        let (region, part) = match share {
+            Share::Whole(whole) => {
+                return self.add_parts().and_then(|()| self.add_whole(target.conform(whole, target.shape.as_ref())?));
+            }
+            Share::Part(region, part) => (region, target.conform(part, None)?),
+        };
+        let bounds = Vec::from_iter(region.0.iter().map(|span| {
+            let last = span.start.wrapping_add_signed(span.len.saturating_sub(1) as isize * span.step);
+            span.start.min(last)..span.start.max(last) + 1
+        }));
+        let overlaps =
+            |parts: &Parts| parts.bounds.iter().zip(&bounds).all(|(a, b)| a.start < b.end && b.start < a.end);
+        if self.parts.as_deref().is_some_and(overlaps) {
+            self.add_parts()?;
+        }
+        let shape = target.shape.clone().expect("a slice is recorded on a known shape");
+        let parts =
+            self.parts.get_or_insert_with(|| Box::new(Parts { shape, bounds: bounds.clone(), list: Vec::new() }));
+        parts
+            .bounds
+            .iter_mut()
+            .zip(bounds)
+            .for_each(|(all, own)| *all = all.start.min(own.start)..all.end.max(own.end));
+        parts.list.push((region, part));
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sum.is_none() && self.parts.is_none()
+    }
+
+    pub fn take(&mut self) -> Result<Option<Tensor>> {
+        self.add_parts().map(|()| self.sum.take())
+    }
+
+    fn add_whole(&mut self, whole: Tensor) -> Result<()> {
+        self.sum = Some(match self.sum.take() {
+            Some(sum) => (sum + whole).checked()?,
+            None => whole,
+        });
+        Ok(())
+    }
+
+    fn add_parts(&mut self) -> Result<()> {
+        let Some(Parts { shape, list, .. }) = self.parts.take().map(|parts| *parts) else { return Ok(()) };
+        let count = |shape: &[usize]| latens_ir::layout::numel(shape);
+        let covers = list.iter().map(|(region, _)| count(&region.shape())).sum::<usize>() == count(&shape);
+        let base = if covers { Source::Blank } else { Source::Fill(0) }.over(&shape, list[0].1.dtype(), &list[0].1)?;
+        // The others' zeros would have turned a -0 into 0.
+        let has_others = list.len() > 1;
+        let put = |base: Tensor, (region, part): (Region, Tensor)| {
+            base.put(region, &if has_others { part + 0 } else { part })
+        };
+        self.add_whole(list.into_iter().try_fold(base, put)?)
+    }
+}

@@ -1,0 +1,123 @@
+//! Public calls: the user's line, the checks on their inputs, and bodies that must wait for a shape.
+
+use std::sync::Arc;
+
+use latens_ir::{Site, ensure, err};
+use latens_runtime::{HostArray, Value};
+
+use crate::tensor::Repr;
+use crate::{AsyncLevel, DType, Result, Tensor, grad};
+
+/// Records an op, given inputs whose shapes are known and the arrays that it asked for. It may run on the
+/// worker, and again for a gradient, so it must use no other tensor or device.
+pub type Body = Arc<dyn Fn(&[Tensor], Vec<HostArray>) -> Result<Vec<Tensor>> + Send + Sync>;
+
+/// Runs `body` as the public call `name`: what it records, and its errors, get the caller's line.
+#[track_caller]
+#[inline]
+pub fn call<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    latens_runtime::call::within(Site::here(name), body)
+}
+
+/// The public op `name`, whose result has `dtype`. See [`Body`] for what `body` may do.
+#[track_caller]
+#[inline]
+pub fn op<const N: usize>(
+    name: &'static str,
+    inputs: [&Tensor; N],
+    dtype: Result<DType>,
+    body: impl Fn([&Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    call(name, || {
+        let (is_known, dtype) = (admit(&inputs)?, dtype?);
+        if !is_known {
+            let body = move |inputs: &[Tensor], _| Ok(vec![body(std::array::from_fn(|at| &inputs[at]))?]);
+            return Ok(defer(&inputs, &[], &[dtype], body)?.swap_remove(0));
+        }
+        let result = body(inputs)?.checked()?;
+        debug_assert_eq!(result.dtype(), dtype, "{name} promised another dtype");
+        grad::distinct(result, &inputs)
+    })
+}
+
+/// As [`op`], for any number of inputs, at least one, and `M` results.
+#[track_caller]
+pub fn op_many<const M: usize>(
+    name: &'static str,
+    inputs: &[&Tensor],
+    dtypes: Result<[DType; M]>,
+    body: impl Fn(&[Tensor]) -> Result<[Tensor; M]> + Send + Sync + 'static,
+) -> Result<[Tensor; M]> {
+    call(name, || {
+        admit(inputs)?;
+        let results = defer(inputs, &[], &dtypes?, move |inputs, _| body(inputs).map(Vec::from))?;
+        results.try_into().map_err(|_| err!(Internal, "{name} gave the wrong number of results"))
+    })
+}
+
+/// Checks that no input has failed and that they can be used together. Returns whether all have shapes,
+/// which it waits for if one is sharded.
+#[inline]
+pub fn admit(inputs: &[&Tensor]) -> Result<bool> {
+    let mut is_known = true;
+    for input in inputs {
+        input.check()?;
+        is_known &= input.known_shape().is_some();
+    }
+    if let Some(mesh) = inputs.iter().find_map(|input| input.mesh()) {
+        return inputs.iter().try_for_each(|input| mesh.admit(input)).map(|()| true);
+    }
+    for input in inputs {
+        let (first, other) = (inputs[0].device(), input.device());
+        ensure!(first == other, Device, "the tensors are on different devices, {first} and {other}; use to_device");
+    }
+    Ok(is_known)
+}
+
+/// Records `body` to run once `inputs` have shapes and the elements of `arrays` are on the host. Its results
+/// have `dtypes`.
+pub fn defer(
+    inputs: &[&Tensor],
+    arrays: &[&Tensor],
+    dtypes: &[DType],
+    body: impl Fn(&[Tensor], Vec<HostArray>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    Tensor::defer(inputs, arrays, dtypes, Arc::new(body))
+}
+
+impl Tensor {
+    /// See [`defer`].
+    pub(crate) fn defer(inputs: &[&Tensor], arrays: &[&Tensor], dtypes: &[DType], body: Body) -> Result<Vec<Tensor>> {
+        inputs.iter().chain(arrays).try_for_each(|tensor| tensor.check())?;
+        let (device, is_sharded) =
+            (inputs[0].device(), inputs.iter().chain(arrays).any(|tensor| tensor.mesh().is_some()));
+        let is_at_hand = inputs.iter().all(|input| input.known_shape().is_some())
+            && arrays.iter().all(|array| array.first_value().is_known());
+        if is_at_hand || is_sharded || device.async_level() != AsyncLevel::Deferred {
+            let fetch = |array: &&Tensor| array.unsharded(device)?.first_value().fetch();
+            let arrays = arrays.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+            let owned = inputs.iter().map(|&input| input.shape().map(|_| input.clone())).collect::<Result<Vec<_>>>()?;
+            let arrays = arrays.into_iter().map(|array| array.wait()?.into_array()).collect::<Result<_>>()?;
+            return body(&owned, arrays)?.into_iter().map(|result| grad::distinct(result.checked()?, inputs)).collect();
+        }
+        if inputs.iter().any(|input| matches!(input.0, Repr::Traced(_))) {
+            return grad::defer(inputs, arrays, dtypes, body);
+        }
+        let expand = move |_: &latens_runtime::Device, inputs: &[Value], arrays| {
+            let results = body(&Vec::from_iter(inputs.iter().cloned().map(Tensor::plain)), arrays)?;
+            Ok(results.iter().map(|result| result.first_value().clone()).collect())
+        };
+        let [inputs, arrays] =
+            [inputs, arrays].map(|all| Vec::from_iter(all.iter().map(|tensor| tensor.first_value())));
+        Ok(Value::defer(&device.0, &inputs, &arrays, dtypes, Box::new(expand))?
+            .into_iter()
+            .map(Tensor::plain)
+            .collect())
+    }
+}
+
+/// An array of what `make` gives for each position, or its first error.
+pub fn try_array<const N: usize>(make: impl FnMut(usize) -> Result<Tensor>) -> Result<[Tensor; N]> {
+    let tensors = (0..N).map(make).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|at| tensors[at].clone()))
+}

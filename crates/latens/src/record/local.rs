@@ -1,0 +1,131 @@
+//! Records an op on plain tensors, laid out as the runtime's primitive takes them.
+
+use latens_ir::layout::{broadcast_shapes, numel};
+use latens_ir::task::Matmul;
+use latens_ir::{Layout, Primitive};
+use latens_runtime::Value;
+
+use super::{Apply, Constant, Input, Op, View, with_axis};
+use crate::{Result, Tensor};
+
+/// A GPU's fast products of 16-bit floats need lengths that are multiples of this.
+const ALIGNED: usize = 8;
+/// From this length on, padding to those costs less than the slow product.
+const MIN_PADDED: usize = 512;
+
+#[inline]
+pub fn record(apply: &Apply, inputs: &[Input]) -> Result<Tensor> {
+    let value = |at: usize| inputs[at].tensor().expect("only a map takes scalars").first_value();
+    match apply.op {
+        Op::View(ref view) => view_of(value(0), view),
+        Op::Put(ref region) => {
+            let base = if value(0).fills_node()? { value(0) } else { &value(0).copy()? };
+            let region = base.view(region.of(&Layout::contiguous(base.shape()?)))?;
+            on_values(apply, Primitive::Put, [&region, value(1)], Some(base.shape()?))
+        }
+        Op::Compact(count) => on_values(apply, Primitive::Compact, [value(0)], Some(&[count])),
+        Op::Primitive(Primitive::Matmul) => return product(apply, value(0), value(1)),
+        Op::Primitive(gather @ Primitive::Gather(axis)) => {
+            let (shape, axis) = (apply.op.shape(&[value(0).shape()?, value(1).shape()?])?, usize::from(axis));
+            let source = spread(value(0), &with_axis(&shape, axis, value(0).shape()?[axis]))?;
+            on_values(apply, gather, [&source, &spread(value(1), &shape)?], None)
+        }
+        Op::Primitive(reduce @ Primitive::Reduce { .. })
+            if inputs.len() == 2 && value(0).shape()? != value(1).shape()? =>
+        {
+            let shape = broadcast_shapes(value(0).shape()?, value(1).shape()?)?;
+            on_values(apply, reduce, [&spread(value(0), &shape)?, &spread(value(1), &shape)?], None)
+        }
+        Op::Primitive(primitive) => {
+            let mut operands = [latens_runtime::Input::Scalar(0, apply.compute); 3];
+            operands.iter_mut().zip(inputs).for_each(|(operand, input)| *operand = input.operand());
+            let first = inputs.iter().find_map(|input| input.tensor()).expect("one operand is a tensor");
+            Value::apply(&first.device().0, primitive, apply.compute, &operands[..inputs.len()], None, guard(apply))
+        }
+    }
+    .map(Tensor::plain)
+}
+
+impl<'a> Input<'a> {
+    /// It must be no other tensor than a plain one.
+    #[inline]
+    pub fn operand(self) -> latens_runtime::Input<'a> {
+        match self {
+            Self::Tensor(tensor) => latens_runtime::Input::Value(tensor.first_value()),
+            Self::Constant(Constant { bits, dtype, is_literal: true }) => latens_runtime::Input::Literal(bits, dtype),
+            Self::Constant(Constant { bits, dtype, .. }) => latens_runtime::Input::Scalar(bits, dtype),
+        }
+    }
+}
+
+#[inline]
+fn guard<'a>(apply: &Apply<'a>) -> Option<latens_runtime::Guard<'a>> {
+    let super::Guard { bad, payload, describe } = apply.guard.clone()?;
+    let describe = Box::new(move |payload| describe(payload));
+    Some(latens_runtime::Guard { bad: bad.first_value(), payload: payload.first_value(), describe })
+}
+
+fn on_values<const N: usize>(
+    apply: &Apply,
+    primitive: Primitive,
+    values: [&Value; N],
+    fill: Option<&[usize]>,
+) -> Result<Value> {
+    Value::apply(
+        values[0].device(),
+        primitive,
+        apply.compute,
+        &values.map(latens_runtime::Input::Value),
+        fill,
+        guard(apply),
+    )
+}
+
+fn view_of(value: &Value, view: &View) -> Result<Value> {
+    match view.of(&*value.layout()?)? {
+        Some(_) if matches!(view, View::Contiguous) => Ok(value.clone()),
+        Some(layout) => value.view(layout),
+        None => view_of(&value.copy()?, view),
+    }
+}
+
+fn spread(value: &Value, shape: &[usize]) -> Result<Value> {
+    if value.shape()? == shape { Ok(value.clone()) } else { value.view(value.layout()?.broadcast(shape)?) }
+}
+
+/// The library's product, of float matrices of one dtype.
+fn product(apply: &Apply, a: &Value, b: &Value) -> Result<Tensor> {
+    let (shape, k) = (apply.op.shape(&[a.shape()?, b.shape()?])?, *a.shape()?.last().expect("it is a matrix"));
+    let [ref batch @ .., m, n] = shape[..] else { unreachable!("it is a matrix") };
+    let (count, is_ragged) = (numel(batch), [m, n, k].iter().any(|len| !len.is_multiple_of(ALIGNED)));
+    if is_ragged && a.dtype().size() == 2 && m.min(n).min(k) >= MIN_PADDED && crate::Device::wrap(a.device()).is_cuda()
+    {
+        return padded(a)?.matmul(&padded(b)?)?.narrow(batch.len(), 0, m)?.narrow(batch.len() + 1, 0, n)?.copy();
+    }
+    let reshaped = |x: &Value, shape: &[usize]| view_of(x, &View::Reshape(shape.into()));
+    // Against one matrix, a batch is just more rows.
+    let factors = if numel(b.shape()?) == k * n && a.layout()?.reshape(&[count * m, k]).is_some() && count > 0 && k > 0
+    {
+        [reshaped(a, &[count * m, k])?, reshaped(b, &[k, n])?]
+    } else {
+        let stack =
+            |x, rows, columns| reshaped(&spread(x, &[batch, &[rows, columns]].concat())?, &[count, rows, columns]);
+        [stack(a, m, k)?, stack(b, k, n)?]
+    };
+    let [a, b] = factors.map(|factor| {
+        let Layout { shape, strides, .. } = factor.layout()?.into_owned();
+        let at = shape.len() - 2;
+        let storage = Matmul::storage([shape[at], shape[at + 1]], [strides[at], strides[at + 1]]);
+        if storage.is_some() && strides[0] >= 0 { Ok(factor) } else { factor.copy() }
+    });
+    reshaped(&on_values(apply, Primitive::Matmul, [&a?, &b?], None)?, &shape).map(Tensor::plain)
+}
+
+/// `x` with zeros added to its matrices, up to [`ALIGNED`] lengths.
+fn padded(x: &Value) -> Result<Tensor> {
+    let (shape, x) = (x.shape()?, Tensor::plain(x.clone()));
+    let spare =
+        |(axis, &len): (usize, &usize)| if axis + 2 < shape.len() { 0 } else { len.next_multiple_of(ALIGNED) - len };
+    let widths: Vec<_> = shape.iter().enumerate().map(|axis| (0, spare(axis))).collect();
+    if widths.iter().all(|width| width.1 == 0) { Ok(x) } else { x.pad(widths, 0) }
+}

@@ -1,0 +1,135 @@
+//! The one path by which every op is recorded: the gradient tape, then the sharding rule, then the window.
+
+mod call;
+mod local;
+mod op;
+mod source;
+mod view;
+
+use std::sync::Arc;
+
+use latens_ir::Primitive;
+use smallvec::SmallVec;
+
+pub use self::call::{Body, admit, call, defer, op, op_many, try_array};
+pub use self::op::Op;
+pub use self::source::{Home, Source};
+pub use self::view::{Region, Span, View, with_axis};
+use crate::tensor::Repr;
+use crate::{DType, Error, Result, Tensor, grad, shard};
+
+/// An operand.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Tensor(&'a Tensor),
+    Constant(Constant),
+}
+
+/// The bits of a scalar.
+#[derive(Clone, Copy)]
+pub struct Constant {
+    pub bits: u64,
+    pub dtype: DType,
+    /// Whether it never changes, so that kernels can have it compiled in.
+    pub is_literal: bool,
+}
+
+impl<'a> Input<'a> {
+    #[inline]
+    pub fn tensor(self) -> Option<&'a Tensor> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
+    /// The same operand, with another tensor if it is one.
+    pub fn map<'b>(self, other: impl FnOnce(&'a Tensor) -> &'b Tensor) -> Input<'b> {
+        match self {
+            Self::Tensor(tensor) => Input::Tensor(other(tensor)),
+            Self::Constant(constant) => Input::Constant(constant),
+        }
+    }
+
+    pub fn shape(self) -> Result<&'a [usize]> {
+        self.tensor().map_or(Ok(&[]), Tensor::shape)
+    }
+}
+
+/// A check that a result depends on. If `bad` is true anywhere, the result fails while running.
+#[derive(Clone)]
+pub struct Guard<'a> {
+    pub bad: &'a Tensor,
+    /// Integers of the same shape. The least of them at a bad place goes to `describe`.
+    pub payload: &'a Tensor,
+    pub describe: Arc<dyn Fn(i64) -> Error + Send + Sync>,
+}
+
+/// An op to record.
+#[derive(Clone)]
+pub struct Apply<'a> {
+    pub op: Op,
+    /// The dtype that the operands are converted to.
+    pub compute: DType,
+    pub guard: Option<Guard<'a>>,
+}
+
+impl<'a> Apply<'a> {
+    #[inline]
+    pub fn new(primitive: Primitive, compute: DType) -> Apply<'a> {
+        Apply::of(Op::Primitive(primitive), compute)
+    }
+
+    #[inline]
+    pub fn of(op: Op, compute: DType) -> Apply<'a> {
+        Apply { op, compute, guard: None }
+    }
+
+    /// Makes the result depend on a check.
+    pub fn guarded(self, guard: Guard<'a>) -> Apply<'a> {
+        Apply { guard: Some(guard), ..self }
+    }
+
+    /// Records it on tensors alone.
+    pub fn on(&self, tensors: &[&Tensor]) -> Result<Tensor> {
+        self.to(&tensors.iter().copied().map(Input::Tensor).collect::<SmallVec<[_; 3]>>())
+    }
+
+    /// Records it on up to three operands, of which at least one is a tensor.
+    #[inline]
+    pub fn to(&self, inputs: &[Input]) -> Result<Tensor> {
+        let is_simple = |tensor: &Tensor| matches!(&tensor.0, Repr::Plain(value) if value.known_shape().is_some());
+        if self.tensors(inputs).all(is_simple) { local::record(self, inputs) } else { self.dispatch(inputs) }
+    }
+
+    #[inline(never)]
+    fn dispatch(&self, inputs: &[Input]) -> Result<Tensor> {
+        let tensors: SmallVec<[_; 5]> = self.tensors(inputs).collect();
+        if !admit(&tensors)? && self.guard.is_none() {
+            self.later(inputs, &tensors)
+        } else if tensors.iter().any(|tensor| matches!(tensor.0, Repr::Traced(_))) {
+            grad::record(self, inputs)
+        } else if let Some(mesh) = tensors.iter().find_map(|tensor| tensor.mesh()) {
+            shard::record(self, inputs, mesh)
+        } else {
+            local::record(self, inputs)
+        }
+    }
+
+    /// Records it once `tensors` have shapes.
+    fn later(&self, inputs: &[Input], tensors: &[&Tensor]) -> Result<Tensor> {
+        let constant = |input: &Input| if let Input::Constant(constant) = input { Some(*constant) } else { None };
+        let (constants, op, compute): (Vec<_>, _, _) =
+            (inputs.iter().map(constant).collect(), self.op.clone(), self.compute);
+        let mut results = defer(tensors, &[], &[op.result_dtype(compute)], move |tensors, _| {
+            let mut tensors = tensors.iter().map(Input::Tensor);
+            let inputs =
+                constants.iter().filter_map(|constant| constant.map(Input::Constant).or_else(|| tensors.next()));
+            Ok(vec![Apply::of(op.clone(), compute).to(&inputs.collect::<Vec<_>>())?])
+        })?;
+        Ok(results.swap_remove(0))
+    }
+
+    #[inline]
+    fn tensors<'b>(&'b self, inputs: &'b [Input]) -> impl Iterator<Item = &'b Tensor> {
+        let guarded = self.guard.iter().flat_map(|guard| [guard.bad, guard.payload]);
+        inputs.iter().filter_map(|input| input.tensor()).chain(guarded)
+    }
+}

@@ -1,0 +1,51 @@
+//! The ops that gradient and sharding rules are written for. Strides play no part in them.
+
+use latens_ir::layout::{broadcast_shapes, check_shape};
+use latens_ir::{Dims, Layout, Primitive};
+
+use super::view::{Region, View, with_axis};
+use crate::{DType, Result};
+
+#[derive(Clone)]
+pub enum Op {
+    View(View),
+    /// The first operand, with the second broadcast into a region of it.
+    Put(Region),
+    /// The positions of this many true elements.
+    Compact(usize),
+    /// Any other primitive that has operands. Those of a reduction broadcast, as do the other axes of a
+    /// gather's, and a product's leading axes, of which it takes any number.
+    Primitive(Primitive),
+}
+
+impl Op {
+    pub fn result_dtype(&self, compute: DType) -> DType {
+        match self {
+            Self::View(_) | Self::Put(_) => compute,
+            Self::Compact(_) => DType::I64,
+            Self::Primitive(primitive) => primitive.result_dtype(compute),
+        }
+    }
+
+    /// The shape of the result.
+    pub fn shape(&self, operands: &[&[usize]]) -> Result<Dims> {
+        match (self, operands) {
+            (Self::View(view), _) => Ok(view.of(&Layout::contiguous(operands[0]))?.expect("it is contiguous").shape),
+            (Self::Put(region), _) => {
+                Layout::contiguous(operands[1]).broadcast(&region.shape()).map(|_| operands[0].into())
+            }
+            (Self::Compact(count), _) => Ok(Dims::from_slice(&[*count])),
+            (Self::Primitive(Primitive::Gather(axis)), [source, index]) => {
+                broadcast_shapes(&with_axis(source, usize::from(*axis), 1), index)
+            }
+            (Self::Primitive(reduce @ Primitive::Reduce { .. }), [a, b]) if a != b => {
+                reduce.shape(&[&broadcast_shapes(a, b)?], None)
+            }
+            (Self::Primitive(Primitive::Matmul), [[left @ .., m, _], [right @ .., _, n]]) => {
+                let shape: Dims = broadcast_shapes(left, right)?.into_iter().chain([*m, *n]).collect();
+                check_shape(&shape).map(|()| shape)
+            }
+            (Self::Primitive(primitive), _) => primitive.shape(operands, None),
+        }
+    }
+}

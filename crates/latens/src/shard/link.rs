@@ -1,0 +1,170 @@
+//! Collectives between processes.
+//!
+//! Before any data moves, all ranks meet in one small MPI all-reduce. It shows whether they are making the
+//! same collective, and which is the first with a failure, so that all give that one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use latens_cuda::Nccl;
+use latens_ir::backend::poll_until;
+use latens_ir::parcel::Parcel;
+use latens_ir::{Dims, Site, ensure, err};
+pub use latens_mpi::place;
+use latens_mpi::{Pending, World};
+use latens_runtime::{Hardware, Value};
+use parking_lot::Mutex;
+
+use super::collective::signature;
+use crate::ErrorKind::{self, *};
+use crate::{Error, Result, Tensor};
+
+const KINDS: [ErrorKind; 10] = [Shape, DType, Index, InvalidArgument, Linalg, OutOfMemory, Device, Io, Internal, Other];
+
+pub struct Link {
+    shared: Arc<Shared>,
+    timeout: Mutex<Duration>,
+}
+
+/// What the worker has a part in.
+struct Shared {
+    /// Or why the mesh is broken.
+    wire: Mutex<Result<Wire>>,
+    /// The calls on this mesh, by [`name`]. Every rank makes them, so another's failure can be given its line.
+    sites: Mutex<HashMap<(&'static str, &'static std::panic::Location<'static>), Site>>,
+}
+
+struct Wire {
+    world: World,
+    nccl: Option<Nccl>,
+}
+
+impl Link {
+    pub fn join(device: &crate::Device, shape: &[usize], timeout: Duration) -> Result<Link> {
+        let link = |wire| Link {
+            shared: Arc::new(Shared { wire: Mutex::new(Ok(wire)), sites: Mutex::default() }),
+            timeout: timeout.into(),
+        };
+        let mut wire = Wire { world: World::join(timeout)?, nccl: None };
+        let ordinal = if let Hardware::Cuda(ordinal) = device.0.hardware() { Some(ordinal) } else { None };
+        // Every rank asks for an id, which shows that it has NCCL.
+        let id = ordinal.map(Nccl::unique_id).transpose();
+        let met = wire.meet(signature((shape, ordinal.is_some())), id.as_ref().err(), timeout);
+        if let Some(report) =
+            met.map_err(|error| error.message()).map_err(|text| err!(Device, "cannot join the mesh: {text}"))?
+        {
+            return Err(report.into_error(None));
+        }
+        if let (Some(ordinal), Some(id)) = (ordinal, id?) {
+            let id = wire.world.broadcast(id.into(), 0, timeout)?.try_into().expect("a broadcast keeps its length");
+            wire.nccl = Some(Nccl::join(ordinal, id, [wire.world.rank, wire.world.size], timeout)?);
+        }
+        Ok(link(wire))
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock() = timeout;
+    }
+
+    pub fn note_site(&self) {
+        let site = latens_runtime::call::site();
+        self.shared.sites.lock().insert((site.op, site.location), site);
+    }
+
+    /// Sends contiguous tensors to their ranks, and receives others.
+    pub fn swap(&self, signature: u64, sends: &[(usize, &Tensor)], receives: &[(usize, Dims)]) -> Result<Vec<Tensor>> {
+        self.note_site();
+        let (shared, timeout, pending) = (self.shared.clone(), *self.timeout.lock(), Pending::default());
+        let courier = move |parcels| {
+            let outcome = shared.carry(signature, parcels, timeout);
+            drop(pending);
+            outcome
+        };
+        let sends: Vec<_> = sends.iter().map(|(rank, tensor)| (*rank, tensor.first_value())).collect();
+        Ok(Value::exchange(&sends, receives, Box::new(courier))?.into_iter().map(Tensor::plain).collect())
+    }
+
+    /// At level 0, returns the first failure among the ranks' pieces.
+    pub fn settle(&self, piece: &Tensor) -> Result<()> {
+        let (nothing, [rank, ..]) = (piece.first_value().view(latens_ir::Layout::contiguous(&[0]))?, place()?);
+        self.swap(0, &[(rank, &Tensor::plain(nothing))], &[(rank, Dims::from_slice(&[0]))]).map(drop)
+    }
+}
+
+impl Drop for Link {
+    /// Other ranks may be waiting for this one's part.
+    fn drop(&mut self) {
+        _ = poll_until(|| Ok(Arc::strong_count(&self.shared) == 1));
+    }
+}
+
+impl Shared {
+    fn carry(&self, signature: u64, parcels: Result<[Vec<Parcel>; 2]>, timeout: Duration) -> Result<()> {
+        let mut state = self.wire.lock();
+        let wire = state.as_ref().map_err(|cause| err!(Device, "the mesh is broken, since {}", cause.message()))?;
+        let outcome = wire.meet(signature, parcels.as_ref().err(), timeout).and_then(|report| {
+            match (report, parcels, &wire.nccl) {
+                (None, Ok([sends, receives]), Some(nccl)) => nccl.swap(sends, receives, timeout).map(|()| None),
+                (None, Ok([sends, receives]), None) => wire.world.swap(sends, receives, timeout).map(|()| None),
+                (report, ..) => Ok(report),
+            }
+        });
+        match outcome.inspect_err(|error| *state = Err(error.clone()))? {
+            Some(report) => {
+                let site = self.sites.lock().values().copied().find(|&site| Some(name(site)) == report.site);
+                Err(report.into_error(site))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// One rank's failure, as every rank hears of it.
+struct Report {
+    rank: usize,
+    kind: ErrorKind,
+    site: Option<String>,
+    message: String,
+}
+
+impl Report {
+    /// `site` is this process's own for the one that is named, if it has one.
+    fn into_error(self, site: Option<Site>) -> Error {
+        let named = self.site.filter(|_| site.is_none()).map(|name| format!("{name}: ")).unwrap_or_default();
+        let error = Error::new(self.kind, format!("{named}{} (on rank {})", self.message, self.rank));
+        site.into_iter().fold(error, Error::at)
+    }
+}
+
+fn name(site: Site) -> String {
+    format!("{} at {}", site.op, site.location)
+}
+
+impl Wire {
+    fn meet(&self, signature: u64, failure: Option<&Error>, timeout: Duration) -> Result<Option<Report>> {
+        let encode = |error: &Error| {
+            let kind = KINDS.iter().position(|&kind| kind == error.kind());
+            serde_json::json!([kind, error.site().map(name), error.message()]).to_string().into_bytes()
+        };
+        let (own, signature) = (failure.map(encode), signature.cast_signed());
+        let claim = own.as_ref().map_or(i64::MAX, |bytes| (self.world.rank << 32 | bytes.len()) as i64);
+        let [least, inverse_of_most, claim] = self.world.least([signature, !signature, claim], timeout)?;
+        ensure!(
+            least == !inverse_of_most,
+            InvalidArgument,
+            "the ranks disagree on a collective's kind, shape, dtype or device; each must make the same calls in the same order"
+        );
+        if claim == i64::MAX {
+            return Ok(None);
+        }
+        let (rank, len) = ((claim >> 32) as usize, claim as u32 as usize);
+        let bytes = self.world.broadcast(
+            own.filter(|_| rank == self.world.rank).unwrap_or_else(|| vec![0; len]),
+            rank,
+            timeout,
+        )?;
+        let (kind, site, message): (Option<usize>, _, _) = serde_json::from_slice(&bytes).map_err(Error::other)?;
+        Ok(Some(Report { rank, kind: kind.and_then(|at| KINDS.get(at).copied()).unwrap_or(Other), site, message }))
+    }
+}

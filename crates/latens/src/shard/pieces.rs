@@ -1,0 +1,156 @@
+//! A sharded tensor's pieces, and the ways between them and a plain tensor.
+
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+
+use latens_ir::ensure;
+use latens_runtime::Value;
+use smallvec::SmallVec;
+
+use super::Placement::{self, Partial, Replicate, Shard};
+use super::placement::{Placements, Sharding};
+use super::redistribute::redistribute;
+use crate::record::{Region, View};
+use crate::tensor::Repr;
+use crate::{Device, Result, Tensor, grad};
+
+/// What an op has gathered is kept for the next, if it has at most this many bytes.
+const MAX_KEPT: usize = 1 << 20;
+
+/// Plain tensors, one for each of this process's devices.
+pub type Pieces = SmallVec<[Tensor; 1]>;
+
+pub struct Shards {
+    pub sharding: Sharding,
+    pub pieces: Pieces,
+    /// The first other arrangement that an op has needed.
+    kept: OnceLock<Box<(Placements, Pieces)>>,
+}
+
+impl Sharding {
+    pub fn holding(&self, pieces: Pieces) -> Tensor {
+        self.clone().into_tensor(pieces)
+    }
+
+    #[inline]
+    pub fn into_tensor(self, pieces: Pieces) -> Tensor {
+        Tensor(Repr::Sharded(Arc::new(Shards { sharding: self, pieces, kept: OnceLock::new() })))
+    }
+
+    /// The tensor whose pieces `make` gives, from their devices and regions.
+    pub fn make(self, make: impl Fn(&Device, &Region) -> Result<Tensor>) -> Result<Tensor> {
+        let pieces = self.mesh.each_piece(|piece| make(&self.mesh.devices()[piece], &self.region(piece)))?;
+        Ok(self.into_tensor(pieces))
+    }
+
+    /// The pieces of a plain tensor. Those that are to `last` do not keep the whole alive.
+    pub fn scatter(&self, whole: &Tensor, last: bool) -> Result<Pieces> {
+        let cut = |(piece, device): (usize, &Device)| {
+            let region = self.region(piece);
+            let is_whole = region.shape() == self.shape;
+            let part = if is_whole { whole.clone() } else { whole.view(View::Slice(region))? };
+            if last && !is_whole && device == whole.device() { part.copy() } else { part.to_device(device) }
+        };
+        let pieces = self.mesh.devices().iter().enumerate().map(cut).collect::<Result<_>>()?;
+        redistribute(&self.with(&self.summed()), pieces, &self.placements, last)
+    }
+}
+
+impl Shards {
+    /// The pieces under other placements. See [`Sharding::scatter`] for `last`.
+    pub fn moved(&self, target: &[Placement], last: bool) -> Result<Pieces> {
+        redistribute(&self.sharding, self.pieces.clone(), target, last)
+    }
+
+    /// The same, for an op. A sum or a small gather is done only once.
+    #[inline]
+    pub fn as_operand(&self, target: &[Placement]) -> Result<Cow<'_, Pieces>> {
+        let Sharding { mesh, shape, placements } = &self.sharding;
+        let changes =
+            || placements.iter().zip(target).zip(mesh.shape()).filter(|((own, new), len)| own != new && **len > 1);
+        if changes().next().is_none() {
+            return Ok(Cow::Borrowed(&self.pieces));
+        }
+        if let Some(kept) = self.kept.get().filter(|kept| *kept.0 == *target) {
+            return Ok(Cow::Borrowed(&kept.1));
+        }
+        let (pieces, bytes) =
+            (self.moved(target, false)?, latens_ir::layout::numel(shape) * self.pieces[0].dtype().size());
+        let any = |is_it: fn(Placement) -> bool| changes().any(|((own, _), _)| is_it(*own));
+        if any(|own| own != Replicate) && (bytes <= MAX_KEPT || !any(|own| matches!(own, Shard(_)))) {
+            _ = self.kept.set(Box::new((target.into(), pieces.clone())));
+        }
+        Ok(Cow::Owned(pieces))
+    }
+
+    /// The whole tensor, without any collective between processes. If it must be put together, that is done
+    /// on `device`, or else on the host.
+    fn gathered(&self, device: Option<&Device>) -> Result<Tensor> {
+        let Sharding { mesh, placements, .. } = &self.sharding;
+        let spread = || placements.iter().zip(mesh.shape()).filter(|(own, len)| **own != Replicate && **len > 1);
+        ensure!(
+            mesh.0.link.is_none() || spread().next().is_none(),
+            InvalidArgument,
+            "this process has only its own part of a tensor placed {placements:?}; distribute it to Replicate on \
+             every rank first, or read local_shards()"
+        );
+        let pieces = self.as_operand(&self.sharding.summed())?;
+        if spread().all(|(own, _)| *own == Partial) {
+            return Ok(pieces[0].clone());
+        }
+        self.assemble(&pieces, 0, device.map_or_else(|| mesh.host(), Ok)?)
+    }
+
+    /// Puts together the pieces of a block of the mesh, which spans its axes from `along` on.
+    fn assemble(&self, pieces: &[Tensor], along: usize, device: &Device) -> Result<Tensor> {
+        let Some(&count) = self.sharding.mesh.shape().get(along) else { return pieces[0].to_device(device) };
+        let mut blocks = pieces.chunks(pieces.len() / count).map(|block| self.assemble(block, along + 1, device));
+        match self.sharding.placements[along] {
+            Shard(axis) if count > 1 => Tensor::concat(blocks.collect::<Result<Vec<_>>>()?, axis),
+            _ => blocks.next().expect("an axis has a device"),
+        }
+    }
+}
+
+impl Tensor {
+    /// All of it as one value, to be read.
+    #[inline]
+    pub(crate) fn whole(&self) -> Result<Cow<'_, Value>> {
+        match self.shards() {
+            Some(shards) => Ok(Cow::Owned(shards.gathered(None)?.first_value().clone())),
+            None => Ok(Cow::Borrowed(self.first_value())),
+        }
+    }
+
+    /// A plain copy on `device`, for which a tensor across processes must be replicated.
+    pub(crate) fn collected(&self, device: &Device) -> Result<Tensor> {
+        grad::moving(self, &|x| {
+            let whole = x.shards().map_or_else(|| Ok(x.clone()), |shards| shards.gathered(Some(device)))?;
+            whole.first_value().to_device(&device.0).map(Tensor::plain)
+        })
+    }
+
+    /// The tensor itself if it is plain. Else a plain one on `device`, which every rank must ask for.
+    pub(crate) fn unsharded(&self, device: &Device) -> Result<Tensor> {
+        match self.mesh() {
+            Some(mesh) if mesh.0.link.is_some() => {
+                self.distribute(mesh, &vec![Replicate; mesh.shape().len()])?.collected(device)
+            }
+            Some(_) => self.collected(device),
+            None => Ok(self.clone()),
+        }
+    }
+
+    /// The same tensor with no `Partial`. If its last axis is to be whole, a device's share is moved to the first
+    /// other axis that is long enough.
+    pub(crate) fn for_sampling(&self, keeps_last_whole: bool) -> Result<Tensor> {
+        let Some(Shards { sharding, .. }) = self.shards() else { return Ok(self.clone()) };
+        let (mut placements, last) = (sharding.summed(), sharding.shape.len().saturating_sub(1));
+        for (placement, &count) in placements.iter_mut().zip(sharding.mesh.shape()) {
+            if keeps_last_whole && *placement == Shard(last) {
+                *placement = sharding.shape[..last].iter().position(|&len| len >= count).map_or(Replicate, Shard);
+            }
+        }
+        self.distribute(&sharding.mesh, &placements)
+    }
+}

@@ -1,0 +1,5 @@
+//! What the examples `gpt2` and `train` compute, as plain `latens` code. The benchmarks time the same.
+
+pub mod decoder;
+pub mod model;
+pub mod trainer;

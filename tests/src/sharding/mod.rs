@@ -1,0 +1,188 @@
+//! Meshes within one process. `ranks.rs` has those across processes.
+
+mod anywhere;
+mod programs;
+
+use latens::random::{Distribution::Normal, Rng};
+use latens::shard::{Mesh, Placement::*};
+use latens::testing::{pause, simulate_error};
+use latens::{DType, ErrorKind, Result, Tensor, s};
+
+use self::anywhere::assert_pieces;
+use crate::support::*;
+
+pub fn mesh(shape: &[usize]) -> Mesh {
+    Mesh::local(&Vec::from_iter((0..shape.iter().product()).map(|_| device())), shape).unwrap()
+}
+
+macro_rules! on_meshes {
+    ($($name:ident: $($shape:expr),*;)*) => {$(
+        #[test]
+        fn $name() -> Result<()> {
+            [$(&$shape[..]),*].into_iter().try_for_each(|shape| anywhere::$name(&mesh(shape)))
+        }
+    )*};
+}
+
+on_meshes! {
+    moves_between_any_two_placements: [4], [2, 3], [1, 2];
+    draws_the_unsharded_bits_in_place: [1], [2], [3], [8], [2, 2];
+    sums_a_partial_before_sampling: [3], [2, 2];
+    shards_multinomial_by_batch_only: [4], [2, 2];
+    one_shard_fails_every_dependent: [3], [2, 2];
+    a_rank_out_of_memory_fails_every_dependent: [4];
+    each_rank_holds_its_share: [4], [2, 4];
+    solves_with_the_same_function: [1], [3], [2, 2];
+}
+
+#[test]
+fn chunks_are_as_long_as_they_can_be() -> Result<()> {
+    let mesh = mesh(&[4]);
+    assert_eq!(mesh.local_ranges([5], &[Shard(0)])?, [[0..2], [2..4], [4..5], [5..5]]);
+    let pieces = mesh.positions([5], &[Shard(0)])?.local_shards();
+    assert_eq!(
+        pieces.iter().map(Tensor::to_vec::<i64>).collect::<Result<Vec<_>>>()?,
+        [&[0, 1][..], &[2, 3], &[4], &[]]
+    );
+    Ok(())
+}
+
+#[test]
+fn each_move_is_its_own_collective() -> Result<()> {
+    let mesh = mesh(&[4]);
+    let whole = noise(&[512, 512], DType::F32, 0, &mesh.devices()[0])?;
+    // In quarters of the tensor's bytes, over all four devices.
+    let moves = [
+        (Shard(0), Replicate, 1, 12),
+        (Replicate, Shard(1), 0, 0),
+        (Shard(0), Shard(1), 1, 3),
+        (Partial, Replicate, 1, 24),
+        (Partial, Shard(0), 1, 12),
+        (Shard(1), Partial, 0, 0),
+    ];
+    for (from, to, collectives, quarters) in moves {
+        let (x, before) = (whole.distribute(&mesh, &[from])?, mesh.stats());
+        let (moved, after) = (x.distribute(&mesh, &[to])?, mesh.stats());
+        let counted = (after.collectives - before.collectives, after.bytes_moved - before.bytes_moved);
+        assert_eq!(counted, (collectives, quarters * 512 * 512), "{from:?} to {to:?}");
+        assert!(bits(&moved)? == bits(&whole)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_column_then_row_sharded_network_needs_one_all_reduce() -> Result<()> {
+    let mesh = mesh(&[4]);
+    let noise = |shape: &[usize], seed| noise(shape, DType::F64, seed, &mesh.devices()[0]);
+    let (x, b1, b2) = (noise(&[3, 50, 8], 0)?, noise(&[30], 1)?, noise(&[8], 2)?);
+    let (w1, w2) = (noise(&[8, 30], 3)?, noise(&[30, 8], 4)?);
+    let network = |w1: &Tensor, w2: &Tensor| ((x.matmul(w1)? + &b1).gelu()?.matmul(w2)? + &b2).layer_norm(-1, 1e-5);
+    let y = network(&w1.distribute(&mesh, &[Shard(1)])?, &w2.distribute(&mesh, &[Shard(0)])?)?;
+    assert!(y.placements() == Some(&[Replicate]) && y.allclose(network(&w1, &w2)?, 1e-12, 1e-12)?);
+    assert_eq!(mesh.stats().collectives, 1);
+    Ok(())
+}
+
+#[test]
+fn work_along_whole_axes_moves_nothing_and_keeps_its_bits() -> Result<()> {
+    let mesh = mesh(&[3]);
+    let whole = noise(&[7, 6, 300], DType::F32, 0, &mesh.devices()[0])?;
+    let (v, index) = (noise(&[300], DType::F32, 1, whole.device())?, Tensor::new([5, 0, 5], whole.device())?);
+    let work = |x: &Tensor| {
+        let x = x.softmax(-1)?.cumsum(-1)?.tril(200)?.sort(1)?.take(&index, 1)?.slice_set(s![.., 0], 2.0)?;
+        Tensor::concat([&x, &x], 1)?.matmul(&v)?.reshape([7, 2, 3])?.transpose(0, 2)?.max(1)
+    };
+    assert_pieces(&work(&whole.distribute(&mesh, &[Shard(0)])?)?, &work(&whole)?, &[Shard(1)])?;
+    assert_eq!(mesh.stats().collectives, 0);
+    Ok(())
+}
+
+#[test]
+fn an_op_without_a_rule_gathers_and_is_right() -> Result<()> {
+    let mesh = mesh(&[2, 2]);
+    let whole = noise(&[3, 5, 5], DType::F64, 0, &mesh.devices()[0])?;
+    let x = whole.distribute(&mesh, &[Shard(0), Shard(2)])?;
+    type Op = fn(&Tensor) -> Result<Tensor>;
+    let ops: [Op; 8] = [
+        |x| Ok(x.polar()?.u),
+        Tensor::inv,
+        |x| Ok(x.svd()?.s),
+        |x| x.gt(0)?.nonzero(),
+        |x| (x * 3).round()?.unique(),
+        |x| x.roll(2, 2)?.pad([(1, 0), (0, 0), (2, 1)], 9),
+        |x| latens::einsum("bii,bij->j", [x, x]),
+        |x| Ok(x.top_k(2, 2)?.1),
+    ];
+    for (at, op) in ops.iter().enumerate() {
+        assert!(op(&x)?.allclose(op(&whole)?, 1e-9, 1e-12)?, "op {at}");
+    }
+    assert_eq!((x.to_string(), bits(&x.to_device(&device())?)?), (whole.to_string(), bits(&whole)?));
+    let file = tempfile::NamedTempFile::new()?;
+    latens::io::save_npy(file.path(), &x)?;
+    assert_eq!(bits(&latens::io::load_npy(file.path(), whole.device())?)?, bits(&whole)?);
+    Ok(())
+}
+
+#[test]
+fn collectives_are_recorded_without_waiting() -> Result<()> {
+    let mesh = mesh(&[3]);
+    let paused: Vec<_> = mesh.devices().iter().map(pause).collect();
+    let z = Rng::new(0).sample_sharded(Normal { mean: 2.0, std: 0.0 }, [30, 40], DType::F32, &mesh, &[Shard(0)])?;
+    let total = z.transpose(0, 1)?.matmul(&z)?.distribute(&mesh, &[Shard(1)])?.cumsum(1)?.max(..)?;
+    assert!(mesh.stats().collectives >= 3);
+    drop(paused);
+    assert_eq!(total.item::<f32>()?, 4.0 * 30.0 * 40.0);
+    Ok(())
+}
+
+#[test]
+fn dropped_shards_are_recomputed_and_a_collectives_result_stays() -> Result<()> {
+    let mesh = mesh(&[2]);
+    mesh.devices().iter().for_each(|device| device.set_drop_enabled(true));
+    let z = Rng::new(0).sample_sharded(Normal { mean: 0.0, std: 1.0 }, [33, 40], DType::F32, &mesh, &[Shard(1)])?;
+    let (moved, expected) = (z.distribute(&mesh, &[Shard(0)])?, bits(&z)?);
+    let before = mesh.stats();
+    for x in [&z, &moved] {
+        x.wait().and(x.drop_storage())?;
+        assert!(bits(x)? == expected);
+    }
+    assert!(mesh.stats() == before && mesh.devices().iter().all(|device| device.stats().recomputes > 0));
+    Ok(())
+}
+
+#[test]
+fn a_failed_piece_fails_a_read_of_the_whole() -> Result<()> {
+    let mesh = mesh(&[2]);
+    let [first, second] = mesh.devices() else { panic!() };
+    let parts = [Tensor::ones([1], DType::F32, first)?, simulate_error(second)?.reshape([1])?];
+    let x = Tensor::from_local(parts, [2], &mesh, &[Shard(0)])?;
+    fails((&x * 2).to_vec::<f32>(), ErrorKind::Device, &["simulated"]);
+    fails(x.max(..)?.local_shards()[0].wait(), ErrorKind::Device, &["simulated"]);
+    assert_eq!(x.local_shards()[0].to_vec::<f32>()?, [1.0]);
+    Ok(())
+}
+
+#[test]
+fn bad_meshes_and_placements_are_refused() -> Result<()> {
+    use ErrorKind::{DType as Type, Device, InvalidArgument, Shape};
+    let (pair, other, device) = (mesh(&[2]), mesh(&[2]), device());
+    fails(Mesh::local(&[device.clone(), device.clone()], [2]), InvalidArgument, &["twice", "isolated"]);
+    fails(Mesh::local(pair.devices(), [3]), InvalidArgument, &["needs 3 devices, not 2"]);
+    fails(Mesh::local(&[], [0]), InvalidArgument, &["[0]"]);
+    fails(Mesh::local(pair.devices(), [usize::MAX, 2]), InvalidArgument, &["2^20"]);
+    let x = Tensor::ones([4], DType::F32, &device)?;
+    fails(x.distribute(&pair, &[]), InvalidArgument, &["each of its 1 axes"]);
+    fails(x.distribute(&pair, &[Shard(1)]), Shape, &["Shard(1)", "[4]"]);
+    let sharded = x.distribute(&pair, &[Shard(0)])?;
+    fails((&sharded + &x).wait(), Device, &["not in the mesh"]);
+    fails((&sharded + sharded.distribute(&other, &[Replicate])?).wait(), Device, &["different meshes"]);
+    fails((&sharded + pair.zeros([3], DType::F32, &[Shard(0)])?).wait(), Shape, &["[4] and [3]"]);
+    let parts = sharded.local_shards();
+    let join = |parts: &[Tensor], len| Tensor::from_local(parts, [len], &pair, &[Shard(0)]);
+    fails(join(&parts[..1], 4), InvalidArgument, &["one part for each"]);
+    fails(join(&parts, 3), Shape, &["part 1", "[1]"]);
+    fails(join(&[parts[0].clone(), parts[0].clone()], 4), Device, &["part 1"]);
+    fails(join(&[parts[0].clone(), parts[1].cast(DType::F64)?], 4), Type, &["f64"]);
+    assert_eq!(join(&parts, 4)?.to_vec::<f32>()?, [1.0; 4]);
+    Ok(())
+}
