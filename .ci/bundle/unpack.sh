@@ -2,5 +2,5 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 mkdir -p bin
-[ bin/unpacked -nt programs.tar.gz ] || { tar -C bin -xzf programs.tar.gz && touch bin/unpacked; }
+[ bin/unpacked -nt programs.tar.xz ] || { tar -C bin -xJf programs.tar.xz && touch bin/unpacked; }
 export LATENS_DEVICE=${LATENS_DEVICE:-cuda}

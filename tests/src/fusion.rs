@@ -140,3 +140,19 @@ fn an_operand_that_the_compiler_can_tell_gives_the_same_bits() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_wide_intermediate_that_two_kernels_read_is_made_by_each() -> Result<()> {
+    let device = device();
+    let elements = Vec::from_iter((0..1 << 18).map(|at| (at % 251) as u8));
+    let x = Tensor::from_vec(elements.clone(), [512, 512], &device)?;
+    let wide = x.cast(DType::F64)? * 3 + 1;
+    let sums = Tensor::stack([wide.sum(0)?, wide.sum(1)?], 0)?;
+    let element = |row: usize, column: usize| f64::from(elements[512 * row + column]) * 3.0 + 1.0;
+    let down = (0..512).map(|column| (0..512).map(|row| element(row, column)).sum());
+    let along = (0..512).map(|row| (0..512).map(|column| element(row, column)).sum());
+    assert_eq!(sums.to_vec::<f64>()?, down.chain(along).collect::<Vec<f64>>());
+    assert!(device.stats().peak_bytes < 1 << 20 && !wide.is_resident(), "{:?}", device.stats());
+    assert_eq!(wide.max(..)?.item::<f64>()?, 751.0);
+    Ok(())
+}

@@ -9,6 +9,8 @@ mod failures;
 mod files;
 mod fusion;
 mod gradients;
+mod inside;
+mod large_programs;
 mod levels;
 mod linalg;
 mod memory;
@@ -22,4 +24,5 @@ mod runtime;
 mod sharding;
 #[path = "../../crates/latens/examples/cg/solver.rs"]
 mod solver;
+mod stress;
 mod support;

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 
 use cudarc::driver::sys::CUgraphNode;
 use latens_ir::Result;
-use latens_ir::backend::{Batch, Launch, Ran};
+use latens_ir::backend::{Batch, Launch, Ran, Stamps};
 use smallvec::SmallVec;
 
 use crate::blas::Product;
@@ -63,7 +63,7 @@ struct Runner<'a> {
     post: Post,
 }
 
-pub fn run(lanes: &Lanes, Batch { launches, lanes: count, memo, read }: Batch) -> Result<Ran> {
+pub fn run(lanes: &Lanes, Batch { launches, lanes: count, memo, read, stamps }: Batch) -> Result<Ran> {
     let (main, _entered) = (&lanes.pool.stream, lanes.pool.stream.gpu.enter()?);
     let can_post = count == 1
         && launches.last().is_some_and(|last| matches!(work(last), Work::Generated(kernels) if kernels.can_post()));
@@ -74,12 +74,12 @@ pub fn run(lanes: &Lanes, Batch { launches, lanes: count, memo, read }: Batch) -
             if let Work::Generated(kernels) = work(launch) { kernels.len() } else { launch.program.iter().len() }
         });
         let replays = memo
-            .filter(|_| kernels.sum::<usize>() > 1)
+            .filter(|_| kernels.sum::<usize>() > 1 && stamps.is_none())
             .map(|memo| memo.get_or_insert_with(|| Box::new(Replays::default())));
         match replays.and_then(|replays| runner.prepare(replays.downcast_mut()?)) {
             // SAFETY: every node has been patched with arguments that have passed their checks.
             Some(graph) => unsafe { graph.launch(main) }.map(|()| true),
-            None => runner.launch_directly().map(|()| false),
+            None => runner.launch_directly(stamps).map(|()| false),
         }
     };
     match read.filter(|(_, range)| can_post && range.len() <= mailbox::CAPACITY) {
@@ -96,10 +96,15 @@ impl Runner<'_> {
         if at + 1 == self.launches.len() { self.post } else { Post::default() }
     }
 
-    fn launch_directly(&self) -> Result<()> {
-        let start = |at: usize| match (work(&self.launches[at]), &self.launches[at]) {
+    fn launch_directly(&self, mut stamps: Option<&mut Vec<Stamps>>) -> Result<()> {
+        let launch = |at: usize| match (work(&self.launches[at]), &self.launches[at]) {
             (Work::Generated(kernels), launch) => kernels.start(&launch.arguments, self.post_of(at), |_, _| Ok(())),
             (_, launch) => launch.program.map_or(Ok(()), |program| program.launch(&launch.arguments)),
+        };
+        let start = |at: usize| {
+            let Some(stamps) = &mut stamps else { return launch(at) };
+            let before = self.lanes.stamp()?;
+            launch(at).and_then(|()| self.lanes.stamp()).map(|after| stamps.push([before, after]))
         };
         if self.count == 1 {
             return (0..self.launches.len()).try_for_each(start);
@@ -143,7 +148,10 @@ impl Runner<'_> {
             None if !is_due => return None,
             None => self.capture().map(|replay| (replays.graphs.len(), replays.graphs.push(replay)).0),
         };
-        replays.failures += usize::from(outcome.is_err());
+        if let Err(error) = &outcome {
+            tracing::debug!(%error, "a plan could not be replayed as a graph, so it is launched directly");
+            replays.failures += 1;
+        }
         Some(&replays.graphs[outcome.ok()?].graph)
     }
 

@@ -195,8 +195,8 @@ impl Drop for Stream {
 
 /// A point in a stream.
 pub struct Event {
-    gpu: &'static Gpu,
-    raw: sys::CUevent,
+    pub gpu: &'static Gpu,
+    pub raw: sys::CUevent,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -206,9 +206,19 @@ unsafe impl Sync for Event {}
 
 impl Event {
     pub fn new(gpu: &'static Gpu) -> Result<Event> {
+        Event::with(gpu, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// As [`after`](Self::after), and its time is taken.
+    pub fn timed(stream: &Stream) -> Result<Event> {
+        let event = Event::with(stream.gpu, sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+        event.record(stream).map(|()| event)
+    }
+
+    fn with(gpu: &'static Gpu, flags: sys::CUevent_flags) -> Result<Event> {
         let (_entered, mut raw) = (gpu.enter()?, null_mut());
         // SAFETY: the context is current.
-        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
+        unsafe { call!(cuEventCreate(&mut raw, flags as u32))? };
         Ok(Event { gpu, raw })
     }
 

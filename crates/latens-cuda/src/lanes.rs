@@ -7,12 +7,13 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 
 use latens_ir::Result;
-use latens_ir::backend::{LANES, Launch};
+use latens_ir::backend::{LANES, Launch, Stamp};
 
 use crate::codegen::MAX_TICKETS;
 use crate::driver::{Event, Stream, call};
 use crate::memory::{Buffer, Pool};
 use crate::solver::Libraries;
+use crate::stamp::Clock;
 
 pub const MAIN: usize = 0;
 /// For what overtakes the main stream.
@@ -38,6 +39,7 @@ pub struct Lanes {
     tickets: Buffer,
     /// One for forks and joins, and then those of a batch.
     events: RefCell<Vec<Event>>,
+    clock: Clock,
 }
 
 impl Lanes {
@@ -48,7 +50,7 @@ impl Lanes {
         unsafe { call!(cuMemsetD8Async(tickets.address, 0, bytes, main.raw))? };
         let (mut lanes, events) = (<[Lane; STREAMS]>::default(), RefCell::new(vec![Event::new(main.gpu)?]));
         lanes[MAIN].stream = main.into();
-        Ok(Lanes { pool, lanes, current: Cell::new(MAIN), tickets, events })
+        Ok(Lanes { pool, lanes, current: Cell::new(MAIN), tickets, events, clock: Clock::default() })
     }
 
     pub fn stream(&self, lane: usize) -> Result<&Arc<Stream>> {
@@ -67,6 +69,16 @@ impl Lanes {
         }
         let libraries = Arc::new(Libraries::new(self.stream(lane)?, &self.pool)?);
         Ok(place.get_or_init(|| libraries))
+    }
+
+    /// A timed point on the current lane.
+    pub fn stamp(&self) -> Result<Box<dyn Stamp>> {
+        let name = match self.current.get() {
+            MAIN => "main stream".into(),
+            EXPRESS => "urgent stream".into(),
+            lane => format!("stream {}", lane.saturating_sub(FORKED)),
+        };
+        self.clock.stamp(self.stream(self.current.get())?, name)
     }
 
     pub fn tickets(&self, lane: usize) -> u64 {

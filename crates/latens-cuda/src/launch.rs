@@ -41,10 +41,18 @@ impl Launcher {
     ) -> Result<Kernels> {
         let workspace = kernels.iter().map(|kernel| kernel.workspace).max().unwrap_or(0);
         let (mut hasher, mut launches) = (DefaultHasher::new(), Vec::new());
-        for (Generated { source, words, blocks, threads, .. }, function) in kernels.into_iter().zip(functions) {
+        for (Generated { source, words, blocks, threads, starts_early, .. }, function) in
+            kernels.into_iter().zip(functions)
+        {
             ensure!(blocks <= i32::MAX as usize, Device, "{blocks} blocks are more than one launch can have");
             source.hash(&mut hasher);
-            launches.push(Launch { function: function?, words, blocks: blocks as u32, threads: threads as u32 });
+            launches.push(Launch {
+                function: function?,
+                words,
+                blocks: blocks as u32,
+                threads: threads as u32,
+                starts_early,
+            });
         }
         let (footprint, alternates) = (task.footprint(), task.weight() >= MIN_ALTERNATING);
         Ok(Kernels { launcher: self.clone(), launches, footprint, workspace, alternates, hash: hasher.finish() })
@@ -56,6 +64,7 @@ pub struct Launch {
     words: Vec<Word>,
     blocks: u32,
     threads: u32,
+    starts_early: bool,
 }
 
 /// The generated kernels of one task.
@@ -124,7 +133,7 @@ impl Kernels {
         let stream = self.launcher.lanes.stream(self.launcher.lanes.current.get())?;
         self.each(arguments, post, |launch, words| {
             // SAFETY: the generator listed these words, and the footprint is inside the buffers.
-            unsafe { launch.function.launch(stream, launch.blocks, launch.threads, words)? };
+            unsafe { launch.function.launch(stream, launch.blocks, launch.threads, launch.starts_early, words)? };
             launched(stream, words)
         })
     }

@@ -20,6 +20,8 @@ mod modules;
 mod nccl;
 mod nvrtc;
 mod solver;
+mod stamp;
+mod survey;
 mod transfer;
 
 use std::ops::Range;
@@ -28,12 +30,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use latens_ir::Result;
-use latens_ir::backend::{Backend, Batch, Download, Fence, Memory, Program, Ran, Status};
+use latens_ir::backend::{Backend, Batch, Download, Fence, Memory, Program, Ran, Stamp, Status};
 use latens_ir::task::Task;
 
+pub use codegen::source;
 pub use driver::{device_count, has_fast_doubles};
 pub use exit::watch_thread;
 pub use nccl::{Nccl, NcclId};
+pub use survey::survey;
 
 use crate::driver::{Event, Gpu, Stream};
 use crate::lanes::{EXPRESS, Lanes, MAIN, SIDE};
@@ -138,6 +142,10 @@ impl Backend for Cuda {
 
     fn status(&mut self) -> Result<Box<dyn Status>> {
         Ok(Box::new(mailbox::Report::new(&self.main)?))
+    }
+
+    fn stamp(&mut self) -> Result<Box<dyn Stamp>> {
+        self.launcher.lanes.stamp()
     }
 
     fn run(&mut self, batch: Batch) -> Result<Ran> {

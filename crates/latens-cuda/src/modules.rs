@@ -40,8 +40,14 @@ impl Function {
         let key = nvrtc::fingerprint(gpu.architecture)? + source;
         let cubin = match DISK.as_ref().and_then(|disk| disk.read(&key)) {
             Some(cubin) => cubin,
-            None => nvrtc::compile(source, gpu.architecture)
-                .inspect(|cubin| _ = DISK.as_ref().map(|disk| disk.write(&key, cubin)))?,
+            None => {
+                let cubin = nvrtc::compile(source, gpu.architecture)?;
+                tracing::debug!(bytes = cubin.len(), "NVRTC has compiled a kernel");
+                if let Some(Err(error)) = DISK.as_ref().map(|disk| disk.write(&key, &cubin)) {
+                    tracing::warn!(%error, "a kernel could not be cached; set LATENS_CACHE_DIR to a writable folder");
+                }
+                cubin
+            }
         };
         let (_entered, mut module) = (gpu.enter()?, null_mut());
         // SAFETY: the image is a whole cubin, and the context is current.
@@ -53,13 +59,36 @@ impl Function {
     }
 
     /// # Safety
-    /// `words` must be the kernel's whole argument, and every address that it leads to must be valid.
-    pub unsafe fn launch(&self, stream: &Stream, blocks: u32, threads: u32, words: &[u64]) -> Result<()> {
+    /// `words` must be the kernel's whole argument, and every address that it leads to must be valid. One that
+    /// `starts_early` must itself wait for the kernel before it.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        blocks: u32,
+        threads: u32,
+        starts_early: bool,
+        words: &[u64],
+    ) -> Result<()> {
         let _entered = self.gpu.enter()?;
         let mut argument = words.as_ptr().cast_mut().cast();
-        // SAFETY: the caller's promise; the driver copies the argument during the call.
+        // SAFETY: the caller's promise; the driver copies the argument during the call. An attribute is plain data.
         unsafe {
-            call!(cuLaunchKernel(self.raw, blocks, 1, 1, threads, 1, 1, 0, stream.raw, &mut argument, null_mut()))
+            let mut early: sys::CUlaunchAttribute = std::mem::zeroed();
+            early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            early.value.programmaticStreamSerializationAllowed = 1;
+            let config = sys::CUlaunchConfig {
+                gridDimX: blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: 0,
+                hStream: stream.raw,
+                attrs: &mut early,
+                numAttrs: (starts_early && self.gpu.architecture >= 90).into(),
+            };
+            call!(cuLaunchKernelEx(&config, self.raw, &mut argument, null_mut()))
         }
     }
 }

@@ -87,6 +87,11 @@ impl Api {
     }
 }
 
+/// Opens the library, or says how to get it.
+pub fn load() -> Result<()> {
+    Api::get().map(drop)
+}
+
 /// One rank of a communicator. Dropping it aborts whatever is under way.
 pub struct Nccl {
     api: &'static Api,

@@ -14,12 +14,17 @@ use crate::library;
 const OPTIONS: [&CStr; 6] =
     [c"--std=c++17", c"--fmad=false", c"--prec-div=true", c"--prec-sqrt=true", c"--ftz=false", c"-default-device"];
 
-/// All but the source that decides the machine code.
-pub fn fingerprint(architecture: i32) -> Result<String> {
+/// The major and the minor version.
+pub fn version() -> Result<[i32; 2]> {
     let (_pass, mut major, mut minor) = (Pass::new()?, 0, 0);
     library::NVRTC.load()?;
     // SAFETY: the library is loaded.
-    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
+    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) }).map(|()| [major, minor])
+}
+
+/// All but the source that decides the machine code.
+pub fn fingerprint(architecture: i32) -> Result<String> {
+    let [major, minor] = version()?;
     Ok(format!("NVRTC {major}.{minor} sm_{architecture} {OPTIONS:?}"))
 }
 

@@ -155,7 +155,7 @@ impl Transfers {
             None => self.post.insert(modules::load(gpu, &codegen::post_kernel())?),
         };
         // SAFETY: the kernel reads the range, and writes the letter's slot.
-        let launch = |words: mailbox::Post| unsafe { post.launch(compute, 1, 32, &words) };
+        let launch = |words: mailbox::Post| unsafe { post.launch(compute, 1, 32, false, &words) };
         Ok(Box::new(Letter::posted_by(compute, memory, range, launch)?.0))
     }
 }

@@ -58,12 +58,20 @@ pub trait Backend {
     /// A clean record for one check to report to.
     fn status(&mut self) -> Result<Box<dyn Status>>;
 
+    /// A point behind all work so far, whose time is taken.
+    fn stamp(&mut self) -> Result<Box<dyn Stamp>> {
+        Ok(Box::new(Instant::now()))
+    }
+
     /// Starts the launches, all after earlier calls and before later ones.
-    fn run(&mut self, batch: Batch) -> Result<Ran> {
-        batch
-            .launches
-            .iter()
-            .try_for_each(|launch| launch.program.map_or(Ok(()), |program| program.launch(&launch.arguments)))?;
+    fn run(&mut self, mut batch: Batch) -> Result<Ran> {
+        for launch in batch.launches {
+            let start = batch.stamps.is_some().then(|| self.stamp()).transpose()?;
+            launch.program.map_or(Ok(()), |program| program.launch(&launch.arguments))?;
+            if let Some((stamps, start)) = batch.stamps.as_mut().zip(start) {
+                stamps.push([start, self.stamp()?]);
+            }
+        }
         Ok(Ran { as_graph: false, download: None })
     }
 
@@ -119,6 +127,8 @@ pub struct Batch<'a> {
     pub memo: Option<&'a mut Memo>,
     /// A result that is about to be downloaded.
     pub read: Option<(&'a dyn Memory, Range<usize>)>,
+    /// Given if each launch is to be timed, which rules a graph out.
+    pub stamps: Option<&'a mut Vec<Stamps>>,
 }
 
 /// How a batch was run.
@@ -181,6 +191,29 @@ pub struct Arguments<'a> {
 pub trait Fence: Send + Sync {
     /// Whether the device has passed it. This never blocks.
     fn is_done(&self) -> Result<bool>;
+}
+
+/// A point in a stream, whose time is taken.
+pub trait Stamp: Send {
+    /// The stream's name.
+    fn stream(&self) -> &str;
+
+    /// When the device passed it, once it has.
+    fn time(&self) -> Result<Option<Instant>>;
+}
+
+/// The start and the end of a launch.
+pub type Stamps = [Box<dyn Stamp>; 2];
+
+/// That of a device whose calls have finished when they return.
+impl Stamp for Instant {
+    fn stream(&self) -> &str {
+        "main stream"
+    }
+
+    fn time(&self) -> Result<Option<Instant>> {
+        Ok(Some(*self))
+    }
 }
 
 /// Bytes on their way to the host.

@@ -3,6 +3,8 @@
 //! A kernel walks a grid of rows and columns, each of which may span several axes. Reductions fold
 //! the columns of a row. A kernel without one has a single row.
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use crate::layout::numel;
@@ -163,5 +165,35 @@ impl Kernel {
             _ => 0,
         };
         !self.keeps_rows() && self.instructions.iter().map(vote).sum::<isize>() > 0
+    }
+}
+
+/// A listing, with one instruction to a line.
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "for each of rows {:?} and columns {:?}:", self.rows, self.columns)?;
+        let strides = |at: usize| format!("strides {:?} {:?}", self.accesses[at].rows, self.accesses[at].columns);
+        for (at, Instruction { action, dtype, .. }) in self.instructions.iter().enumerate() {
+            let operands = Vec::from_iter(action.operands().iter().map(|operand| format!("r{operand}"))).join(", ");
+            let text = match *action {
+                Action::Scalar(number) => format!("scalar {number}"),
+                Action::Literal(bits) => crate::Number::decode(bits, *dtype).to_string(),
+                Action::Position { access } => format!("position by {}", strides(access)),
+                Action::Random { access, .. } => format!("random({operands}) by {}", strides(access)),
+                Action::Load { buffer, access } => format!("load buffer {buffer} by {}", strides(access)),
+                Action::Gather { buffer, access, .. } => {
+                    format!("gather({operands}) buffer {buffer} by {}", strides(access))
+                }
+                Action::Cast(_) => format!("cast({operands})"),
+                Action::Map(op, _) => format!("{}({operands})", op.name()),
+                Action::Reduce(op, _) => format!("fold {op:?}({operands})"),
+                Action::Store { buffer, access, .. } => {
+                    format!("store({operands}) buffer {buffer} by {}", strides(access))
+                }
+                Action::Check { .. } => format!("check({operands})"),
+            };
+            writeln!(f, "  r{at}: {dtype} = {text}")?;
+        }
+        Ok(())
     }
 }

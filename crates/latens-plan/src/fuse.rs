@@ -14,20 +14,39 @@ use crate::graph::{Arg, Demand, Fusion, OpKind, Structure, ValueId};
 use crate::role::{Role, needs_memory, walked_layout, walked_shape};
 
 /// The most ops in one kernel.
-const MAX_OPS: usize = 256;
+pub const MAX_OPS: usize = 256;
 /// The most loads and held results in one kernel.
-const MAX_ACCESSES: usize = 24;
+pub const MAX_ACCESSES: usize = 24;
 /// The most reductions in one kernel.
 const MAX_REDUCTIONS: usize = 8;
 
 /// The ops of one launch.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Group {
     /// In order.
     pub members: Vec<ValueId>,
+    /// The members that another group owns. See [`borrow`](crate::borrow).
+    pub borrowed: Vec<ValueId>,
     pub domain: Domain,
     size: Size,
     open: bool,
+}
+
+impl Group {
+    pub fn has(&self, value: ValueId) -> bool {
+        self.members.binary_search(&value).is_ok()
+    }
+
+    pub fn owns(&self, member: ValueId) -> bool {
+        !self.borrowed.contains(&member)
+    }
+}
+
+/// Whether a kernel over `domain` that makes operand number `index` of `value` has each element where it is needed.
+pub fn is_in_register(structure: &Structure, domain: &Domain, value: ValueId, index: usize) -> bool {
+    let count = structure.op(value).args[index].value().map_or(1, |read| numel(structure.shape(read)));
+    !needs_memory(structure, value, index)
+        && domain.access(&walked_layout(structure, value, index), true) == Some(domain.natural(count))
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,7 +129,7 @@ impl Fuser<'_> {
         let size = self.size(value, &joined);
         self.late[value.index()] = self.reduces(value) || self.reads_late(value, &joined);
         let home = joined.first().copied().unwrap_or_else(|| {
-            self.groups.push(Group { members: Vec::new(), domain: domain.clone(), size, open });
+            self.groups.push(Group { members: Vec::new(), borrowed: Vec::new(), domain: domain.clone(), size, open });
             self.groups.len() - 1
         });
         let mut members = std::mem::take(&mut self.groups[home].members);
@@ -118,7 +137,7 @@ impl Fuser<'_> {
         joined.iter().for_each(|&other| members.append(&mut self.groups[other].members));
         members.push(value);
         members[moved..].iter().for_each(|member| self.group_of[member.index()] = Some(home));
-        self.groups[home] = Group { members, domain, size, open };
+        self.groups[home] = Group { members, borrowed: Vec::new(), domain, size, open };
     }
 
     fn own_domain(&self, value: ValueId) -> Domain {
@@ -138,13 +157,8 @@ impl Fuser<'_> {
     /// Whether `value` can share a kernel over `domain` with the groups `joined`.
     fn fits(&self, value: ValueId, domain: &Domain, joined: &[usize]) -> bool {
         let structure = self.structure;
-        let in_register = |(index, arg): (usize, Arg)| match arg.value().filter(|&read| self.is_in(read, joined)) {
-            Some(read) => {
-                !needs_memory(structure, value, index)
-                    && domain.access(&walked_layout(structure, value, index), true)
-                        == Some(domain.natural(numel(structure.shape(read))))
-            }
-            None => true,
+        let in_register = |(index, arg): (usize, Arg)| {
+            arg.value().is_none_or(|read| !self.is_in(read, joined)) || is_in_register(structure, domain, value, index)
         };
         let walked = numel(&walked_shape(structure, Role::Fusable, value));
         let per_element = domain.level_of(walked) == Level::Element && walked != domain.count(Level::Row);

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod borrow;
 mod domain;
 mod fuse;
 mod graph;
@@ -15,6 +16,7 @@ mod role;
 mod schedule;
 mod steps;
 mod whole;
+mod written;
 
 pub use graph::{Demand, Fusion, Graph, Op, OpKind, Operand, Options, ScalarId, Structure, ValueId, ViewId};
 pub use schedule::{Block, Home, Schedule, schedule};

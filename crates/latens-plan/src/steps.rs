@@ -1,20 +1,12 @@
-//! Decides which values are written and how long each lives, and assembles the plan.
+//! Assembles the plan, and works out how long each value lives.
 
 use latens_ir::task::Task;
 
-use crate::fuse::{Group, fuse};
-use crate::graph::{Demand, OpKind, ScalarId, Structure, ValueId, ViewId};
+use crate::borrow::borrow;
+use crate::fuse::fuse;
+use crate::graph::{Demand, Fusion, OpKind, ScalarId, Structure, ValueId, ViewId};
 use crate::lower::lower;
-use crate::role::{self, Role, needs_memory};
-
-/// A held intermediate smaller than this is written: that costs less than keeping its recipe.
-const MIN_UNWRITTEN_BYTES: usize = 256 << 10;
-/// The most ops in the recipe of an unwritten value.
-const MAX_RECIPE_OPS: usize = 32;
-/// The same for a recipe that reads little memory, such as a random draw's, whose value may not fit in any.
-const MAX_GENERATED_OPS: usize = 256;
-/// An intermediate this many times smaller than its kernel's results, such as a mask, is written too.
-const SMALL_SHARE: usize = 4;
+use crate::{role, written};
 
 /// The launches that compute a window.
 #[derive(Debug, Default)]
@@ -23,6 +15,8 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// Held values that no step writes. The runtime keeps their recipes.
     pub unwritten: Vec<ValueId>,
+    /// Those of them that are made from far fewer bytes than they would take.
+    pub widened: Vec<ValueId>,
 }
 
 /// One launch, and where its arguments come from. Its buffers are the inputs, then the outputs.
@@ -32,6 +26,8 @@ pub struct Step {
     pub task: Option<Task>,
     /// What comes before the task, if the last output is a `Put`.
     pub seed: Option<Seed>,
+    /// The ops that it computes.
+    pub members: Vec<ValueId>,
     /// The values that it reads.
     pub inputs: Vec<ValueId>,
     /// The values that it writes.
@@ -91,13 +87,21 @@ pub enum ScalarSource {
 /// Plans a graph whose repeats have been merged.
 pub fn plan(structure: &Structure) -> Plan {
     let roles = role::assign(structure);
-    let groups = fuse(structure, &roles);
-    let mut plan = Plan::default();
-    let written = choose_written(structure, &roles, &groups, &mut plan.unwritten);
-    for group in &groups {
-        let results: Vec<_> = group.members.iter().copied().filter(|member| written[member.index()]).collect();
-        if !results.is_empty() || group.members.iter().any(|&member| structure.op(member).kind == OpKind::Check) {
-            plan.steps.push(lower(structure, &roles, group, &results));
+    let mut groups = fuse(structure, &roles);
+    if structure.options.fusion == Fusion::Full && std::env::var_os("K_NO_BORROW").is_none() {
+        borrow(structure, &roles, &mut groups);
+    }
+    let (written, unwritten) = written::choose(structure, &roles, &groups);
+    let is_widened = |&value: &ValueId| written::is_widened(structure, value, &written);
+    let widened = unwritten.iter().copied().filter(is_widened).collect();
+    let mut plan = Plan { steps: Vec::new(), unwritten, widened };
+    for mut group in groups {
+        group.members = group.needed(structure, &roles, |member| written[member.index()]);
+        if !group.members.is_empty() {
+            let is_result = |member: &ValueId| written[member.index()] && group.owns(*member);
+            let results: Vec<_> = group.members.iter().copied().filter(is_result).collect();
+            let step = lower(structure, &roles, &group, &results);
+            plan.steps.push(Step { members: group.members, ..step });
         }
     }
     let mut repeats = vec![Vec::new(); structure.ops.len()];
@@ -116,67 +120,4 @@ pub fn plan(structure: &Structure) -> Plan {
         *last_uses = used.filter(|value| !std::mem::replace(&mut read_later[value.index()], true)).collect();
     }
     plan
-}
-
-/// Whether each value is written to memory. Held values that are not go to `unwritten`.
-fn choose_written(structure: &Structure, roles: &[Role], groups: &[Group], unwritten: &mut Vec<ValueId>) -> Vec<bool> {
-    let mut written: Vec<_> =
-        structure.ops.iter().map(|op| op.kind == OpKind::Input || op.demand == Demand::Written).collect();
-    let mut is_read = vec![false; written.len()];
-    for group in groups {
-        for &member in group.members.iter().filter(|member| roles[member.index()].reads()) {
-            for (index, arg) in structure.op(member).args().enumerate() {
-                let Some(read) = arg.value() else { continue };
-                let made_here = roles[read.index()].is_inlined() || group.members.binary_search(&read).is_ok();
-                is_read[read.index()] = true;
-                written[read.index()] |=
-                    !made_here || roles[member.index()] == Role::Whole || needs_memory(structure, member, index);
-            }
-        }
-    }
-    for value in structure.values().filter(|value| roles[value.index()] != Role::Idle) {
-        if structure.op(value).demand == Demand::Held && !written[value.index()] {
-            if is_read[value.index()] && has_cheap_recipe(structure, value, &written) {
-                unwritten.push(value);
-            } else {
-                written[value.index()] = true;
-            }
-        }
-    }
-    unwritten.retain(|&value| {
-        let group = groups.iter().find(|group| group.members.binary_search(&value).is_ok());
-        let results = group.iter().flat_map(|group| &group.members).filter(|member| written[member.index()]);
-        written[value.index()] =
-            results.map(|&result| structure.bytes(result)).max() >= Some(SMALL_SHARE * structure.bytes(value));
-        !written[value.index()]
-    });
-    written
-}
-
-/// Whether `value` is large, quick to make again, and keeps little memory alive that would be freed.
-fn has_cheap_recipe(structure: &Structure, value: ValueId, written: &[bool]) -> bool {
-    if structure.bytes(value) < MIN_UNWRITTEN_BYTES {
-        return false;
-    }
-    let (mut seen, mut visited) = (vec![value], 0);
-    let (mut ops, mut kept_bytes, mut most) = (0, 0, MAX_GENERATED_OPS);
-    while let Some(&next) = seen.get(visited).filter(|_| ops <= most) {
-        visited += 1;
-        let op = structure.op(next);
-        if !written[next.index()] {
-            if !matches!(op.kind, OpKind::Primitive(_)) || op.reads().any(|read| structure.bytes(read) == 0) {
-                return false;
-            }
-            ops += 1;
-            for read in op.reads() {
-                if !seen.contains(&read) {
-                    seen.push(read);
-                }
-            }
-        } else {
-            most = if structure.bytes(next) < MIN_UNWRITTEN_BYTES { most } else { MAX_RECIPE_OPS };
-            kept_bytes += if op.demand == Demand::Unseen { structure.bytes(next) } else { 0 };
-        }
-    }
-    ops <= most && kept_bytes < structure.bytes(value) / 2
 }

@@ -4,6 +4,9 @@ use std::cell::Cell;
 
 use latens_ir::{Result, Site};
 
+#[cfg(test)]
+use crate::sync::{LocalCell, thread_local};
+
 #[derive(Clone, Copy)]
 struct Call {
     site: Site,

@@ -3,7 +3,7 @@
 //! Such an op is a closure. At level 2 it is queued, and the worker runs it once what it needs has
 //! arrived. At the lower levels the caller waits and runs it.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use latens_ir::backend::Fence;
@@ -15,6 +15,7 @@ use crate::device::Device;
 use crate::failure::{Check, Order, Taint};
 use crate::level::AsyncLevel;
 use crate::readback::{HostArray, Readback, Reply, Want};
+use crate::sync::{AtomicBool, fence};
 use crate::value::{Placed, Source, Value};
 
 /// Records an op on a device, given its inputs with their shapes and the arrays that it asked for.
@@ -62,7 +63,7 @@ impl Promise {
     }
 
     fn pass_drop_on(&self) {
-        std::sync::atomic::fence(SeqCst);
+        fence(SeqCst);
         if let Some(placed) = self.placed().filter(|_| self.dropped.swap(false, SeqCst)) {
             placed.node.drop_storage();
         }

@@ -1,12 +1,11 @@
 //! A device: an open window, options, and the worker behind them.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use crossbeam_channel::{Sender, bounded, unbounded};
 use latens_ir::{Error, Result, err};
-use parking_lot::{Mutex, MutexGuard};
 
 use crate::deferred::{Action, Deferred};
 use crate::hardware::Hardware;
@@ -16,12 +15,16 @@ use crate::pressure::Pressure;
 use crate::recorder::Recorder;
 use crate::stats::{Counters, Stats};
 use crate::storage::parse_size;
+use crate::sync::{Mutex, MutexGuard, poll_until};
+use crate::trace::{self, Label};
 use crate::window::{MemoryPolicy, SpareOps};
-use crate::worker::{self, Job};
+use crate::worker::{self, Armed, Fault, Job};
 
 /// What callers and the worker of one device share.
 pub struct Shared {
     pub hardware: Hardware,
+    /// Its hardware and its number among the process's devices, for traces and logs.
+    pub name: String,
     pub counters: Counters,
     /// Nodes that cannot be made again and that only recipes keep alive.
     pub orphans: Mutex<Vec<Weak<Node>>>,
@@ -65,7 +68,7 @@ pub struct Pause {
 impl Device {
     /// The process's device for `hardware`.
     pub fn shared(hardware: Hardware) -> Result<Device> {
-        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        static OPEN: parking_lot::Mutex<Vec<Device>> = parking_lot::Mutex::new(Vec::new());
         let mut open = OPEN.lock();
         if let Some(device) = open.iter().find(|device| device.hardware() == hardware) {
             return Ok(device.clone());
@@ -78,7 +81,11 @@ impl Device {
         if let Some(hardware) = variable("LATENS_DEVICE", str::parse)? {
             return Device::shared(hardware);
         }
-        let gpu = (0..Hardware::cuda_count()).find_map(|ordinal| Device::shared(Hardware::Cuda(ordinal)).ok());
+        let open = |ordinal| {
+            let gpu = Device::shared(Hardware::Cuda(ordinal));
+            gpu.inspect_err(|error| tracing::warn!(ordinal, %error, "a GPU is unusable, and is passed over")).ok()
+        };
+        let gpu = (0..Hardware::cuda_count()).find_map(open);
         gpu.map_or_else(|| Device::shared(Hardware::Cpu), Ok)
     }
 
@@ -86,12 +93,16 @@ impl Device {
     pub fn open(hardware: Hardware) -> Result<Device> {
         let level = variable("LATENS_ASYNC_LEVEL", str::parse)?.unwrap_or_default();
         let limit = variable("LATENS_MEMORY_LIMIT", parse_size)?;
+        static OPENED: AtomicUsize = AtomicUsize::new(0);
+        trace::open()?;
+        let name = format!("{hardware} #{}", OPENED.fetch_add(1, Relaxed));
         let (counters, orphans, settling, spare_ops, broken) = Default::default();
-        let shared = Arc::new(Shared { hardware, counters, orphans, settling, spare_ops, broken });
+        let shared = Arc::new(Shared { hardware, name, counters, orphans, settling, spare_ops, broken });
         let device = Device::with_front(&shared, worker::spawn(shared.clone())?, Some(Arc::default()));
         if hardware != Hardware::Cpu {
             latens_cuda::watch_thread();
         }
+        tracing::info!(device = shared.name, ?level, limit, "opened");
         device.set_async_level(level);
         device.set_memory_limit(limit);
         Ok(device)
@@ -173,10 +184,12 @@ impl Device {
     pub fn sync(&self) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         self.admit().request(Deferred::request(Vec::new(), Action::Sync(reply)));
+        let _span = trace::span(|| Label::new("wait", "sync"));
         let answer = worker::await_answer(answer, self.hardware().patience());
         let (fence, checks) = answer.ok_or_else(|| self.0.shared.unanswered())?;
-        let finished = fence.and_then(|fence| latens_ir::backend::poll_until(|| fence.is_done()));
+        let finished = fence.and_then(|fence| poll_until(|| fence.is_done()));
         checks.iter().for_each(|check| check.wait());
+        trace::collect();
         let untold = checks.iter().filter(|check| check.has_failed() && !check.is_told());
         untold.min_by_key(|check| check.order).map_or(finished, |check| Err(check.tell(None)))
     }
@@ -186,6 +199,14 @@ impl Device {
         let (release, released) = bounded(0);
         self.recorder().send_job(Job::Pause(released));
         Pause { _release: release }
+    }
+
+    /// Makes `fault` happen at these `chances`, in the work that has not been handed over yet. It replaces any
+    /// earlier one. The flag is raised when it happens.
+    pub fn inject(&self, fault: Fault, chances: std::ops::Range<u64>) -> Arc<AtomicBool> {
+        let has_fired = Arc::default();
+        self.recorder().send_job(Job::Fault(Armed { fault, chances, has_fired: Arc::clone(&has_fired) }));
+        has_fired
     }
 
     /// The counters.

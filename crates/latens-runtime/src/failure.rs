@@ -7,9 +7,12 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use latens_ir::backend::{Fence, Status, poll_until};
+use latens_ir::backend::{Fence, Status};
 use latens_ir::{Error, Result, Site};
-use parking_lot::Mutex;
+
+#[cfg(test)]
+use crate::sync::{LocalCell, thread_local};
+use crate::sync::{Mutex, poll_until};
 
 /// Makes the error for the payload that a check has reported.
 pub type Describe = Box<dyn FnOnce(i64) -> Error + Send>;
@@ -45,7 +48,7 @@ impl Order {
 /// Something that has failed, or that may turn out to have.
 pub struct Check {
     pub order: Order,
-    site: Site,
+    pub site: Site,
     outcome: OnceLock<Result<()>>,
     open: Mutex<Option<Open>>,
     /// Whether a user has been given its error.

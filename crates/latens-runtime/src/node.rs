@@ -1,8 +1,8 @@
 //! A tensor's data as the runtime sees it, and the two kinds of reference to it.
 
 use std::ops::Deref;
+use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU16, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use latens_cpu::HostLanes;
@@ -10,12 +10,12 @@ use latens_ir::backend::Download;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Dims, Layout, Primitive, Site};
 use latens_plan::Operand;
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::failure::{Order, Taint};
 use crate::readback::Readback;
 use crate::storage::Storage;
+use crate::sync::{AtomicU64, Mutex};
 use crate::value::HostBytes;
 
 /// A row-major array that exists, will exist, or can be made again.
@@ -54,6 +54,8 @@ pub struct History {
     pub last_use: u64,
     /// Whether it is in the worker's list of what can be evicted.
     pub listed: bool,
+    /// Whether the planner left it unwritten, and it is far larger than what it is made from.
+    pub is_widened: bool,
 }
 
 /// Data that has yet to reach the device.

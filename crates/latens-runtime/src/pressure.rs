@@ -1,12 +1,13 @@
 //! Back-pressure: how much work may be queued before recording waits.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Condvar, Mutex};
+use crate::sync::{AtomicBool, Condvar, Mutex};
+use crate::trace::{self, Label};
 
 /// The ops that may be queued.
-const MAX_OPS: usize = 1 << 16;
+const MAX_OPS: usize = if cfg!(test) { 32 } else { 1 << 16 };
 /// The host bytes that queued uploads may hold.
 const MAX_BYTES: usize = 256 << 20;
 
@@ -24,6 +25,7 @@ impl Pressure {
     #[inline]
     pub fn wait(&self) {
         if self.is_high.load(Relaxed) {
+            let _span = trace::span(|| Label::new("wait", "the queue is full"));
             self.relieved.wait_while(&mut self.queued.lock(), |_| self.is_high.load(Relaxed));
         }
     }

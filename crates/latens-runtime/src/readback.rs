@@ -4,7 +4,7 @@ use std::future::Future;
 use std::ops::Range;
 use std::sync::Arc;
 
-use latens_ir::backend::{Backend, Download, Fence, poll_until};
+use latens_ir::backend::{Backend, Download, Fence};
 use latens_ir::layout::numel;
 use latens_ir::number::bits_of;
 use latens_ir::{DType, Dims, Error, Number, Result, Site, err};
@@ -16,6 +16,8 @@ use crate::device::Shared;
 use crate::failure::{Check, Order, Taint};
 use crate::node::{Handle, Origin};
 use crate::storage::Storage;
+use crate::sync::poll_until;
+use crate::trace::{self, Label};
 use crate::value::{Source, Value};
 use crate::{call, worker};
 
@@ -206,9 +208,11 @@ impl Readback {
     /// Waits, and tells nobody of a failure.
     pub(crate) fn outcome(self) -> Result<Arrival, Arc<Check>> {
         let failed = |error| Check::failed(Order::next(), self.site, error);
+        let _span = trace::span(|| Label::new("wait", format!("{} at {}", self.site.op, self.site.location)));
         let reply = self.reply.or_else(|| worker::await_answer(self.answer, self.shared.hardware.patience()));
         let Reply { shape, taint, delivery } = reply.ok_or_else(|| failed(self.shared.unanswered()))?;
         let arrived = poll_until(|| delivery.is_done());
+        trace::collect();
         match taint.wait() {
             Some(check) => Err(check.clone()),
             None => arrived.map(|()| Arrival { shape, dtype: self.dtype, delivery }).map_err(failed),

@@ -6,6 +6,7 @@
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use latens_ir::layout::numel;
@@ -20,6 +21,7 @@ use crate::failure::{Describe, Order};
 use crate::node::{Handle, Hold, Node};
 use crate::pressure::Pressure;
 use crate::readback::Read;
+use crate::trace::{self, Label};
 use crate::window::{Guarded, MemoryPolicy, NodeOperand, Ops, SpareOps, Window, estimate_work};
 use crate::worker::Job;
 
@@ -27,6 +29,10 @@ const SOFT_OPS: usize = 1024;
 const HARD_OPS: usize = 4096;
 /// The host bytes of uploads at which a window closes.
 const HARD_BYTES: usize = 16 << 20;
+
+/// After an early start, the ops that the next window takes, at least. Each later one takes half as many again,
+/// since a device runs a step of such a loop about that much more slowly than it is recorded.
+const RAMP_OPS: usize = 48;
 
 /// An op to record, with its shape rule applied.
 pub struct NewOp<'a> {
@@ -58,6 +64,10 @@ pub struct Recorder {
     early_work: u64,
     /// Whether the last window ended in a read, so that the device is probably idle.
     follows_read: bool,
+    /// The ops after which the window closes before a product, to keep a device that has started early busy.
+    ramp: Option<usize>,
+    /// When the window's first op came, if there is a trace.
+    opened: Option<Instant>,
     first: Option<&'static Location<'static>>,
     entries: usize,
     work: u64,
@@ -78,6 +88,8 @@ impl Recorder {
             soft_work: shared.hardware.window_work(),
             early_work: shared.hardware.early_work(),
             follows_read: false,
+            ramp: None,
+            opened: None,
             first,
             entries: 0,
             work: 0,
@@ -86,6 +98,10 @@ impl Recorder {
             carried,
             recorded: 0,
         }
+    }
+
+    pub fn window(&self) -> &Window {
+        &self.window
     }
 
     pub fn policy(&self) -> MemoryPolicy {
@@ -101,8 +117,12 @@ impl Recorder {
 
     #[inline]
     pub fn op(&mut self, op: NewOp) -> Handle {
-        let site = self.begin_entry();
         let is_product = matches!(op.primitive, Primitive::Matmul | Primitive::Reduce { op: ReduceOp::Dot, .. });
+        if is_product && let Some(ramp) = self.ramp.filter(|&ramp| self.entries >= ramp && self.may_cut_before(&op)) {
+            self.cut();
+            self.ramp = Some(ramp * knob("K_GROW", 6) / 4).filter(|&ramp| ramp < SOFT_OPS);
+        }
+        let site = self.begin_entry();
         if is_product && let Some((_, result)) = self.carried.as_ref().filter(|(product, _)| product.is(&op)) {
             return result.clone();
         }
@@ -131,7 +151,19 @@ impl Recorder {
         let is_early =
             is_narrow && self.follows_read && (self.early_work..self.early_work.saturating_mul(16)).contains(&work);
         self.end_entry(is_early || (is_heavy && self.work >= 2 * self.soft_work));
+        if is_early {
+            self.ramp = Some(knob("K_RAMP", RAMP_OPS));
+        }
         handle
+    }
+
+    /// Whether `product` is new, and has a large matrix from outside the window. Then a cut costs no fusion.
+    fn may_cut_before(&self, product: &NewOp) -> bool {
+        let is_matrix = |operand: &NodeOperand| {
+            matches!(operand, Operand::Value(node, _)
+            if numel(&node.shape) as u64 >= self.early_work / 4 && self.window.ops.made_here(node).is_none())
+        };
+        product.operands.iter().any(is_matrix) && self.carried.as_ref().is_none_or(|(other, _)| !other.is(product))
     }
 
     /// Records a map whose result is to be `node`, one of its operands, if the caller's is the only handle
@@ -239,7 +271,9 @@ impl Recorder {
         {
             self.cut();
         }
-        self.first.get_or_insert(site.location);
+        if self.first.is_none() {
+            (self.first, self.opened) = (Some(site.location), trace::is_on().then(Instant::now));
+        }
         self.entries += 1;
         self.recorded += 1;
         site
@@ -282,6 +316,10 @@ impl Recorder {
 
     fn send(&mut self) {
         (self.heaviest, self.carried, self.follows_read) = (None, None, self.window.read.is_some());
+        self.ramp = None;
+        if let Some((opened, first)) = self.opened.take().zip(self.first) {
+            trace::since(opened, Label::new("record", format!("record {} ops from {first}", self.entries)));
+        }
         let (next, len) = (Window { policy: self.window.policy, ..Window::default() }, self.window.ops.len());
         let mut window = std::mem::replace(&mut self.window, next);
         window.ops.sample_handles(window.policy.keeps_recipes);
@@ -298,4 +336,8 @@ impl Product {
         let same = |((node, view), operand): (&(Weak<Node>, Option<Layout>), &NodeOperand)| matches!(operand, Operand::Value(other, layout) if Arc::as_ptr(other) == node.as_ptr() && view.as_ref() == *layout);
         (self.primitive, self.compute) == (op.primitive, op.compute) && self.operands.iter().zip(op.operands).all(same)
     }
+}
+fn knob(name: &str, usual: usize) -> usize {
+    static K: [std::sync::OnceLock<usize>; 2] = [const { std::sync::OnceLock::new() }; 2];
+    *K[usize::from(name == "K_RAMP")].get_or_init(|| std::env::var(name).map_or(usual, |v| v.parse().unwrap()))
 }

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use latens_ir::layout::numel;
 use latens_ir::{DType, Layout, Primitive, Site};
 use latens_plan::{Demand, Graph, OpKind, Operand, ValueId};
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::deferred::Deferred;
@@ -15,6 +14,7 @@ use crate::failure::{Describe, Order};
 use crate::node::{Hold, Node};
 use crate::pressure::Charge;
 use crate::readback::Read;
+use crate::sync::Mutex;
 
 /// An operand that names its node.
 pub type NodeOperand<'a> = Operand<&'a Arc<Node>, &'a Layout>;
@@ -162,6 +162,13 @@ pub struct Guarded {
 pub struct MemoryPolicy {
     pub keeps_recipes: bool,
     pub limit: Option<u64>,
+}
+
+impl MemoryPolicy {
+    /// Whether tensors are evicted to stay under a limit.
+    pub fn evicts(self) -> bool {
+        self.keeps_recipes && self.limit.is_some()
+    }
 }
 
 /// What a caller hands to the worker. The worker takes the fields in order.

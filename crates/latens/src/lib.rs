@@ -14,12 +14,18 @@
 //! Methods return [`Result`]. Operators return a [`Tensor`]; if one fails, the next method called
 //! on its result returns the error, with the operator's line. See [`AsyncLevel`] for when other
 //! failures are reported.
+//!
+//! # Seeing inside
+//!
+//! [`Tensor::explain`] tells what would run for a tensor. With `LATENS_TRACE=file.json`, all that runs is written to
+//! a trace that Perfetto opens. Logs go through the `tracing` crate, and [`survey`] lists the devices and libraries.
 
 #![deny(unsafe_code)]
 
 mod args;
 mod device;
 mod display;
+mod explain;
 mod grad;
 pub mod io;
 pub mod linalg;
@@ -28,6 +34,7 @@ pub mod random;
 mod read;
 mod record;
 pub mod shard;
+mod survey;
 mod tensor;
 pub mod testing;
 
@@ -39,8 +46,10 @@ pub use ndarray;
 pub use args::SliceItem::NewAxis;
 pub use args::{Axes, Axis, Element, Keep, NewShape, Operand, Scalar, SliceIndex, SliceItem, SliceRange, TensorData};
 pub use device::Device;
+pub use explain::Explanation;
 pub use grad::{Params, grad, value_and_grad};
 pub use ops::{Indexing, PadMode, Side, Unique, einsum};
+pub use survey::{Finding, survey};
 pub use tensor::Tensor;
 
 #[cfg(doctest)]

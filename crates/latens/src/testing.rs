@@ -1,7 +1,11 @@
 //! Help for testing code that uses `latens`.
 
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+pub use latens_runtime::Fault;
 use latens_runtime::Value;
 
 use crate::record::call;
@@ -11,6 +15,33 @@ use crate::{Device, Result, Tensor};
 #[track_caller]
 pub fn simulate_error(device: &Device) -> Result<Tensor> {
     call("simulate_error", || Value::fault(&device.0).map(Tensor::plain))
+}
+
+/// Makes `fault` happen on the device's worker at these `chances` for it, which count from 0 in the work that has
+/// not been handed over yet. It replaces any earlier fault, so an empty range ends that.
+///
+/// ```
+/// # use latens::{DType, Device, Tensor};
+/// use latens::testing::{Fault, inject};
+///
+/// let device = Device::auto()?.isolated()?;
+/// let fault = inject(&device, Fault::Launch, 0..1);
+/// assert!(Tensor::ones([100], DType::F32, &device).and_then(|x| x.wait()).is_err() && fault.has_fired());
+/// # latens::Result::<()>::Ok(())
+/// ```
+pub fn inject(device: &Device, fault: Fault, chances: Range<u64>) -> Injected {
+    Injected(device.0.inject(fault, chances))
+}
+
+/// A fault that [`inject`] has asked for.
+#[derive(Clone, Debug)]
+pub struct Injected(Arc<AtomicBool>);
+
+impl Injected {
+    /// Whether it has happened. The runtime may have recovered from it.
+    pub fn has_fired(&self) -> bool {
+        self.0.load(SeqCst)
+    }
 }
 
 /// Holds the device's worker until the guard is dropped, to prove that a call does not wait.

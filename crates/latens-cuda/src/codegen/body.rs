@@ -75,8 +75,9 @@ impl<'a> Body<'a> {
         emit!(self.out, "const bool full = left > {end};");
     }
 
-    /// Declares the index maps of `row`, and makes the values that are the same along it.
-    pub fn begin_row(&mut self) {
+    /// Declares the index maps of `row`, and makes the values that are the same along it. With `prefetches`, the
+    /// share must have been placed, and its part of each matrix is fetched while the kernel before still runs.
+    pub fn begin_row(&mut self, prefetches: bool) {
         let (kernel, Share { width, apart, .. }) = (self.kernel, self.share);
         emit!(self.out, "auto step = [](int e) {{ return (Count)(e / {width} * {apart} + e % {width}); }};");
         let (rows, columns) = (self.out.coordinates(&kernel.rows), self.out.coordinates(&kernel.columns));
@@ -100,7 +101,16 @@ impl<'a> Body<'a> {
                 let address = self.out.word(Word::Address { buffer, access, size });
                 emit!(self.out, "{name}* const p{at} = ({name}*){address};");
             }
+            if let Action::Load { access, .. } = instruction.action
+                && prefetches
+                && matches!(self.motions[access], Motion::Packed)
+                && kernel.accesses[access].rows.iter().any(|&stride| stride != 0)
+            {
+                let (groups, place) = (self.share.groups, format!("p{at} + at{access}(first + g * {apart})"));
+                emit!(self.out, "UNROLLED(g, {groups}) if (g * {apart} < left) prefetch({place});");
+            }
         }
+        self.out.await_earlier_kernel();
         for at in 0..kernel.instructions.len() {
             if self.is_row_value(at) && !self.late[at] {
                 self.row_instruction(at);

@@ -101,7 +101,7 @@ fn tiled(kernel: &Kernel) -> Generated {
 fn finish(mut body: Body, blocks: usize) -> Generated {
     emit!(body.out, "const bool leads = block == 0 && threadIdx.x == 0;");
     emit!(body.out, "if (left == 0) return;");
-    body.begin_row();
+    body.begin_row(false);
     body.run_share(false, |_, _| ());
     body.end_row(false);
     body.out.finish(blocks, THREADS, THREADS, 0)

@@ -51,6 +51,15 @@ pub struct Generated {
     pub blocks: usize,
     pub threads: usize,
     pub workspace: usize,
+    /// Whether it waits for the kernel before it by itself, so that it may be started early.
+    pub starts_early: bool,
+}
+
+/// The code of the kernels that run `task`, less what all kernels share.
+pub fn source(task: &Task) -> Option<String> {
+    let (kernels, shared) = (generate(task), PRELUDE.concat());
+    let own = kernels.iter().map(|kernel| kernel.source.trim_start_matches(&shared).trim_start());
+    (!kernels.is_empty()).then(|| own.collect())
 }
 
 /// The kernels that run `task`, in order. A product has none, and a factorisation launches its own.

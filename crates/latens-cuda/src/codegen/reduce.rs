@@ -5,6 +5,7 @@
 //! identity is joined last. So the order depends on the row's length alone, and any mapping of
 //! threads to aligned powers of two of leaves reproduces it.
 
+use latens_ir::ReduceOp;
 use latens_ir::kernel::{Kernel, MAX_RESIDENT_ROW, Register, VECTOR};
 
 use super::body::{Body, Share};
@@ -17,6 +18,9 @@ const LEAF: usize = 4 * VECTOR;
 const THREADS: usize = 256;
 /// Rows are split between blocks until there are about this many.
 const BLOCKS: usize = MAX_TICKETS / 2;
+
+/// The elements of a product with a vector that is over in about the time that memory takes to answer.
+const PREFETCHED: std::ops::Range<usize> = 1 << 17..3 << 20;
 
 /// The leaves of a row.
 #[derive(Clone, Copy)]
@@ -79,6 +83,8 @@ fn resident(mut body: Body, leaves: Leaves) -> Generated {
         enter_row(&mut body, "block", "leaf == 0");
     }
     body.place(&leaves.first("leaf"), "active");
+    let is_product = body.kernel.reductions().any(|(_, op)| op == ReduceOp::Dot);
+    body.begin_row(super::writer::knob() & 4 > 0 && is_product && PREFETCHED.contains(&(rows * body.kernel.row_len())));
     body.run_share(true, |out, at| {
         emit!(out, "r{at} = fold_lanes<Fold{at}, {lanes}>(r{at});");
         if warps > 1 {
@@ -126,6 +132,7 @@ fn looped(mut body: Body, leaves: Leaves, mapping: Mapping) -> Generated {
     }
     emit!(body.out, "const u32 beside = threadIdx.x % {across}, below = threadIdx.x / {across};");
     enter_row(&mut body, &format!("(Count)group * {across} + beside"), "below == 0");
+    body.begin_row(false);
     emit!(body.out, "const Count start = (part * {runners} + below / {}) * {run_word};", down / runners);
     emit!(body.out, "const u32 count = start < {items_word} ? min({run_word}, {items_word} - start) : 0;");
     kernel.reductions().for_each(|(at, _)| emit!(body.out, "Pairwise<Fold{at}, {levels}> tree{at};"));
@@ -181,7 +188,6 @@ fn enter_row(body: &mut Body, row: &str, leads: &str) {
     let rows = body.out.count(body.kernel.row_count());
     emit!(body.out, "const bool active = {row} < {rows}, leads = active && {leads};");
     emit!(body.out, "const Count row = active ? {row} : 0;");
-    body.begin_row();
 }
 
 fn fold_warps(out: &mut Writer, at: Register, warps: usize) {

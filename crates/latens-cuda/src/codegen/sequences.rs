@@ -55,6 +55,7 @@ impl Launches {
         sizes: &[usize],
     ) {
         self.kernels.push(Generated {
+            starts_early: false,
             source: PRELUDE.concat() + &definitions + file,
             words: addresses.iter().copied().chain(sizes.iter().map(|&size| Word::Constant(size as u64))).collect(),
             blocks: threads.div_ceil(block),

@@ -47,6 +47,7 @@ pub struct Writer {
     text: String,
     depth: usize,
     words: Vec<Word>,
+    starts_early: bool,
 }
 
 impl Writer {
@@ -54,13 +55,31 @@ impl Writer {
     pub fn new(reach: usize) -> Writer {
         // The margin covers threads past the end of the work.
         let wide = reach >= (1 << 31) - (1 << 20);
-        Writer { wide, definitions: String::new(), text: String::new(), depth: 1, words: Vec::new() }
+        Writer {
+            wide,
+            definitions: String::new(),
+            text: String::new(),
+            depth: 1,
+            words: Vec::new(),
+            starts_early: false,
+        }
     }
 
     pub fn push(&mut self, line: &str) {
         self.depth -= usize::from(line.starts_with('}'));
         self.text.extend(std::iter::repeat_n("  ", self.depth).chain([line, "\n"]));
         self.depth += usize::from(line.ends_with('{'));
+    }
+
+    /// Waits for the kernel before this one. Nothing up to here may touch memory.
+    pub fn await_earlier_kernel(&mut self) {
+        self.starts_early = knob() & 3 > 0;
+        match knob() & 3 {
+            0 => {}
+            1 => self.push("await_earlier_kernel(); start_next();"),
+            2 => self.push("start_next(); await_earlier_kernel();"),
+            _ => self.push("await_earlier_kernel();"),
+        }
     }
 
     /// An expression for a word of the argument.
@@ -118,6 +137,9 @@ impl Writer {
             self.definitions,
             self.text,
         );
-        Generated { source, words: self.words, blocks, threads, workspace }
+        Generated { source, words: self.words, blocks, threads, workspace, starts_early: self.starts_early }
     }
+}
+pub fn knob() -> u32 {
+    std::env::var("K_PDL").map_or(5, |v| v.parse().unwrap())
 }

@@ -36,13 +36,27 @@ pub fn kernels(task: &Factoring) -> Vec<Generated> {
     let source = |text: &str| format!("{}typedef {} T;\n{text}", PRELUDE.concat(), type_of(task.dtype));
     if !is_generated(task) {
         let source = source(if let Factor::Polar { .. } = task.factor { POLAR } else { CHORES });
-        return vec![Generated { source, words: Vec::new(), blocks: 0, threads: THREADS, workspace: 0 }];
+        return vec![Generated {
+            source,
+            words: Vec::new(),
+            blocks: 0,
+            threads: THREADS,
+            workspace: 0,
+            starts_early: false,
+        }];
     }
     let (threads, each) = if task.rows * task.columns <= 64 { (32, 2) } else { (THREADS, MAX_SMALL / THREADS) };
     let buffers = [0, 1].map(|buffer| Word::Address { buffer, access: buffer, size: task.dtype.size() });
     let sizes = [task.rows, task.columns, task.sections()[1].start].map(|size| Word::Constant(size as u64));
     let source = source(&format!("#define THREADS {threads}\n#define EACH {each}\n{POLAR_SMALL}"));
-    vec![Generated { source, words: [&buffers[..], &sizes].concat(), blocks: task.batch, threads, workspace: 0 }]
+    vec![Generated {
+        source,
+        words: [&buffers[..], &sizes].concat(),
+        blocks: task.batch,
+        threads,
+        workspace: 0,
+        starts_early: false,
+    }]
 }
 
 /// Hands out the parts of a workspace. From address 0, it measures one.
@@ -88,7 +102,7 @@ impl Run {
         let blocks = threads.div_ceil(THREADS);
         ensure!(blocks <= i32::MAX as usize, Device, "{blocks} blocks are more than one launch can have");
         // SAFETY: the caller's promise.
-        unsafe { self.helper.launch(self.stream(), blocks as u32, THREADS as u32, &argument) }
+        unsafe { self.helper.launch(self.stream(), blocks as u32, THREADS as u32, false, &argument) }
     }
 
     fn execute(&self, library_elements: usize) -> Result<()> {

@@ -23,6 +23,21 @@ template <> __device__ __forceinline__ f64 from_bits<f64>(u64 bits) { return __l
 INLINE f32 unfoldable(f32 x) { return __uint_as_float(__float_as_uint(x) ^ blockIdx.z); }
 INLINE f64 unfoldable(f64 x) { return __hiloint2double(__double2hiint(x) ^ blockIdx.z, __double2loint(x)); }
 
+// From sm_90 a kernel may start while the one before it is still running, which hides its launch. It must
+// wait before it touches memory, but for prefetching.
+INLINE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+INLINE void start_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 
 template <int N, class T> INLINE void load_pack(T* values, const T* from) {

@@ -113,6 +113,15 @@ pub fn schedule(structure: &Structure, plan: &Plan) -> Option<Schedule> {
 }
 
 impl Schedule {
+    /// The bytes of its results and its slots.
+    pub fn bytes(&self, structure: &Structure, plan: &Plan) -> usize {
+        let results = self.blocks.iter().filter_map(|block| match block.home {
+            Home::Result(step, place) => Some(structure.bytes(plan.steps[step].outputs[place].value)),
+            _ => None,
+        });
+        results.chain(self.slots.iter().copied()).fold(0, usize::saturating_add)
+    }
+
     fn assign_slots(&mut self, uses: &[Use], lanes: &Lanes) {
         let mut tenants = Vec::<&Use>::new();
         for (block, own) in self.blocks.iter_mut().zip(uses).filter(|(block, _)| matches!(block.home, Home::Slot(_))) {

@@ -64,6 +64,7 @@ impl Watched {
     }
 
     fn remember(&mut self, check: Arc<Check>) {
+        tracing::debug!(op = check.site.op, location = %check.site.location, "an op has failed");
         if self.failed.len() == MAX_UNTOLD {
             self.failed.retain(|check| !check.is_told());
         }

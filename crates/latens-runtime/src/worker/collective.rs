@@ -12,6 +12,7 @@ use super::Worker;
 use crate::exchange::Exchange;
 use crate::failure::Taint;
 use crate::storage::Storage;
+use crate::trace::{self, Label};
 
 impl Worker {
     pub(super) fn run_exchange(&mut self, exchange: Exchange) {
@@ -19,6 +20,7 @@ impl Worker {
         let mut storages = Vec::new();
         let parcels = self.parcels(&exchange, &mut storages).map_err(|error| error.at(exchange.site));
         let Exchange { sends, receives, courier, site, order } = exchange;
+        let _span = trace::span(|| Label::new("collective", format!("{} at {}", site.op, site.location)));
         let outcome = courier(parcels);
         drop(sends);
         if let Err(error) = outcome {

@@ -23,6 +23,7 @@ use super::recipes::is_too_deep;
 use super::{Job, Worker};
 use crate::node::{History, Node, State};
 use crate::storage::Storage;
+use crate::trace::{self, Label};
 
 /// The most candidates that are scored for one eviction.
 const SCORED: usize = 128;
@@ -147,6 +148,7 @@ impl Worker {
         if !self.policy.keeps_recipes {
             return false;
         }
+        let start = trace::is_on().then(std::time::Instant::now);
         let (candidates, (next_uses, horizon)) = (self.evictable.candidates(), self.next_uses(frame));
         let score = |node: &Arc<Node>| {
             let History { born, last_use, .. } = *node.state.lock().history();
@@ -161,7 +163,15 @@ impl Worker {
         };
         let scored = candidates.iter().map(|node| (score(node), node));
         let Some((_, victim)) = scored.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
-        victim.state.lock().storage = None;
+        let mut state = victim.state.lock();
+        state.storage = None;
+        if let Some(site) = state.recipe().map(|recipe| recipe.site) {
+            tracing::debug!(device = self.shared.name, bytes = victim.bytes(), op = site.op, location = %site.location, "evicted");
+            if let Some(start) = start {
+                let name = format!("evict {} bytes of {} at {}", victim.bytes(), site.op, site.location);
+                trace::since(start, Label::new("evict", name));
+            }
+        }
         self.shared.counters.evictions.add(1);
         true
     }

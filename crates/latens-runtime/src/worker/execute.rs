@@ -10,10 +10,12 @@ use latens_plan::{Output, Step};
 use smallvec::SmallVec;
 
 use super::Worker;
+use super::faults::Fault;
 use super::frame::Frame;
 use crate::failure::Taint;
 use crate::node::{Hold, Node, Origin, Upload};
 use crate::storage::Storage;
+use crate::trace::{self, Label};
 
 impl Worker {
     /// Runs steps until the plan ends or one needs a node that must first be recomputed.
@@ -68,6 +70,8 @@ impl Worker {
         let (task, copies) = programs.split_at(usize::from(step.task.is_some()));
         let workspace = task.first().map(|program| program.workspace()).filter(|&bytes| bytes > 0);
         let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
+        self.faults.pass(Fault::Launch)?;
+        let start = trace::is_on().then(|| self.backend.stamp().ok()).flatten();
         if let (Some(seed), Some(target)) = (&step.seed, outputs.last())
             && let Some(base) = frame.pinned[seed.base].as_ref().filter(|base| !Arc::ptr_eq(base, target))
         {
@@ -89,12 +93,16 @@ impl Worker {
                     let memory = frame.pinned.iter().flatten().chain(&outputs).cloned().chain(workspace).collect();
                     let value = step.outputs[0].value;
                     let site = frame.ops.sites[value.index()];
+                    let job = traced(job, trace::is_on().then(|| frame.label(step)));
                     self.stalls.start(job, memory, frame.node(value).clone(), site)?;
                 }
                 Some(job) => job()?,
                 None => {}
             }
             self.shared.counters.kernels_launched.add(1);
+        }
+        if let Some((start, Ok(end))) = start.map(|start| (start, self.backend.stamp())) {
+            trace::launched(&self.shared.name, frame.label(step), [start, end]);
         }
         frame.pinned.clear();
         step.outputs.iter().zip(outputs).for_each(|(output, storage)| self.fill_output(frame, output, storage));
@@ -160,6 +168,7 @@ impl Worker {
 
     /// Copies a node's known value or waiting upload to the device.
     pub(super) fn upload(&mut self, node: &Arc<Node>, frame: Option<&Frame>) -> Result<Arc<Storage>> {
+        let _span = trace::span(|| Label::new("upload", format!("upload {} bytes", node.bytes())));
         let storage =
             self.allocate_by(|backend, budget| backend.allocate_upload(node.bytes(), budget), node.bytes(), frame)?;
         if let Some(lanes) = &node.known {
@@ -202,7 +211,7 @@ impl Worker {
         let budget = self.budget();
         loop {
             if self.bytes_in_use().saturating_add(bytes) <= budget {
-                match allocate(&mut *self.backend, budget) {
+                match self.faults.pass(Fault::Allocation).and_then(|()| allocate(&mut *self.backend, budget)) {
                     Ok(memory) => return Ok(Storage::new(memory, &self.shared)),
                     Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                     Err(_) => {}
@@ -230,6 +239,15 @@ pub fn is_last_reader(node: &Arc<Node>) -> bool {
     let uses = node.uses();
     let is_spare = || !uses.is_in_recipe() || Arc::strong_count(node) == 1 || node.state.lock().recipe().is_some();
     !uses.has_handles() && uses.holds() == 1 && is_spare()
+}
+
+/// The same job, as an event of the thread that runs it if it has a label.
+fn traced(job: Detached, label: Option<Label>) -> Detached {
+    let Some(label) = label else { return job };
+    Box::new(|| {
+        let _span = trace::span(|| label);
+        job()
+    })
 }
 
 /// Starts the step's task, unless it is one to detach.

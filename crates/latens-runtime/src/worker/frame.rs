@@ -13,6 +13,8 @@ use crate::failure::{Check, Order};
 use crate::node::{Hold, Node};
 use crate::readback::Read;
 use crate::storage::Storage;
+use crate::summary;
+use crate::trace::{self, Label};
 use crate::window::{Guarded, Ops};
 
 /// A plan that writes no more than this can keep all of it to its end.
@@ -83,6 +85,11 @@ impl Frame {
         step.checks.iter().filter_map(find).map(|(_, status, _)| &**status)
     }
 
+    pub fn label(&self, step: &Step) -> Label {
+        let label = summary::label(step, &self.ops.graph.structure, &self.ops.sites);
+        if self.purpose == Purpose::Recompute { Label { category: "recompute", ..label } } else { label }
+    }
+
     /// Turns what the finished steps have made into inputs, so that the rest can be planned anew.
     fn forget_plan(&mut self) {
         let Some(compiled) = self.compiled.take() else { return };
@@ -151,14 +158,17 @@ impl Worker {
         if let Some(compiled) = &frame.compiled {
             return compiled.clone();
         }
-        let evicts = self.policy.keeps_recipes && self.policy.limit.is_some();
+        let evicts = self.policy.evicts();
         let graph = &mut frame.ops.graph;
         graph.structure.options =
             Options { fusion: frame.fusion, kernel_bytes: evicts.then(|| self.budget() / KERNEL_SHARE) };
         graph.merge_repeats();
-        let compiled = self.plans.get(&graph.structure, &mut *self.backend, &self.shared.counters);
+        let compiled = self.plans.get(&graph.structure, &mut *self.backend, &self.shared.counters, &mut self.faults);
         frame.compiled = Some(compiled.clone());
         if frame.purpose == Purpose::Recorded && self.policy.keeps_recipes {
+            for value in compiled.plan.widened.iter().filter(|_| evicts) {
+                frame.node(*value).state.lock().history().is_widened = true;
+            }
             // A small plan's launches are what a reader waits for, so its recipes come after them.
             frame.owes_recipes = true;
             if evicts || compiled.written_bytes > SMALL_PLAN_BYTES {
@@ -240,6 +250,7 @@ impl Worker {
 
     /// Runs the recipes that bring `target` back. The caller must have a hold on it.
     pub(super) fn recompute(&mut self, target: &Arc<Node>) -> Result<()> {
+        let _span = trace::span(|| Label::new("recompute", format!("recompute {} bytes", target.bytes())));
         let base = self.frames.len();
         self.evictable.note_miss(target);
         self.push_recompute_frames(target);

@@ -5,6 +5,7 @@ mod checks;
 mod collective;
 mod evict;
 mod execute;
+mod faults;
 mod frame;
 mod orphans;
 mod overtake;
@@ -22,9 +23,12 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
-use latens_ir::backend::{Backend, Download, poll_until};
+use latens_ir::backend::{Backend, Download};
 use latens_ir::{Result, err};
 
+pub use self::faults::{Armed, Fault};
+pub use self::recipes::missing_ancestors;
+pub use self::replay::MAX_WHOLE_BYTES;
 use self::split::Part;
 pub use self::waiting::await_answer;
 use self::waiting::receive;
@@ -32,6 +36,8 @@ use crate::device::{Device, Shared};
 use crate::failure::{Check, Order, Taint};
 use crate::node::{Hold, Node};
 use crate::readback::{Delivery, Read, Reply};
+use crate::sync::{poll_until, thread};
+use crate::trace::{self, Label};
 use crate::window::{MemoryPolicy, Window};
 
 /// NVRTC runs on the worker, and recurses deeply on long kernels.
@@ -46,6 +52,7 @@ pub enum Job {
     Window(Window),
     /// Wait until the channel closes.
     Pause(Receiver<()>),
+    Fault(Armed),
 }
 
 struct Worker {
@@ -66,6 +73,7 @@ struct Worker {
     stalls: stalls::Stalls,
     epochs: overtake::Epochs,
     hot: replay::Hot,
+    faults: faults::Faults,
     /// The windows so far.
     windows: u64,
     /// The front that deferred ops expand into, and the windows that it closes.
@@ -75,7 +83,7 @@ struct Worker {
 /// Starts a worker, and returns once its back end has opened.
 pub fn spawn(shared: Arc<Shared>) -> Result<Sender<Job>> {
     let ((sender, jobs), (opened, outcome)) = (unbounded(), bounded(1));
-    let thread = std::thread::Builder::new().name(format!("latens-{}", shared.hardware)).stack_size(STACK);
+    let thread = thread::Builder::new().name(format!("latens-{}", shared.hardware)).stack_size(STACK);
     let hardware = shared.hardware;
     thread.spawn(move || match hardware.open() {
         Ok(backend) => {
@@ -84,14 +92,22 @@ pub fn spawn(shared: Arc<Shared>) -> Result<Sender<Job>> {
         }
         Err(error) => _ = opened.send(Err(error)),
     })?;
-    outcome.recv().unwrap_or_else(|_| Err(err!(Internal, "opening {hardware} panicked"))).map(|()| sender)
+    receive(&outcome, hardware.patience())
+        .unwrap_or_else(|| Err(err!(Internal, "opening {hardware} panicked")))
+        .map(|()| sender)
 }
 
 /// After a panic every request is dropped, which wakes its waiter with the reason.
 fn serve(mut worker: Worker) {
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| worker.run())) {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        let error = err!(Internal, "the worker of {} has panicked: {}", worker.shared.hardware, text.unwrap_or("?"));
+        let error = err!(
+            Internal,
+            "the worker of {} has panicked: {}. Its tensors are lost; isolated() gives a new device",
+            worker.shared.hardware,
+            text.unwrap_or("?")
+        );
+        tracing::error!(%error);
         worker.checks.abandon(worker.shared.broken.get_or_init(|| error));
         let jobs = worker.jobs.clone();
         drop(worker);
@@ -104,7 +120,7 @@ impl Worker {
         let (sender, private_jobs) = unbounded();
         let private = (Device::with_front(&shared, sender, None), private_jobs);
         let (backlog, policy, plans, frames, evictable, checks, parked, stalls, windows) = Default::default();
-        let (epochs, hot) = Default::default();
+        let (epochs, hot, faults) = Default::default();
         let capacity = backend.capacity();
         Worker {
             shared,
@@ -121,6 +137,7 @@ impl Worker {
             stalls,
             epochs,
             hot,
+            faults,
             windows,
             private,
         }
@@ -134,6 +151,7 @@ impl Worker {
                     self.finish_stalled();
                     _ = release.recv();
                 }
+                Ok(Job::Fault(armed)) => self.faults.0 = Some(armed),
                 Err(TryRecvError::Disconnected) if self.parked.is_empty() => {
                     self.finish_stalled();
                     return self.checks.finish();
@@ -167,6 +185,7 @@ impl Worker {
 
     fn run_window(&mut self, window: Window) {
         let Window { policy, ops, guards, uploads, read, exchange, deferred, charge, work } = window;
+        let _span = trace::span(|| Label::new("window", format!("window of {} ops", ops.len())));
         // Under a limit nothing runs ahead. And another device may be waiting for a stalled read.
         if self.stalls.is_busy() && (policy.limit.is_some() || uploads.iter().any(|node| node.is_transfer())) {
             self.finish_stalled();
@@ -222,6 +241,7 @@ impl Worker {
         }
         self.free_orphans();
         self.checks.poll();
+        trace::collect();
     }
 
     /// `download` is the read's, if it is already under way.

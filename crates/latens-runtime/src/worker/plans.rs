@@ -8,8 +8,10 @@ use latens_ir::backend::{Backend, Program};
 use latens_ir::task::Task;
 use latens_plan::{Plan, Structure, plan};
 
+use super::faults::{Fault, Faults};
 use super::replay::Whole;
 use crate::stats::Counters;
+use crate::trace::{self, Label};
 
 /// The ops in the plans of one generation. Two are kept, so a plan that is in use stays.
 const GENERATION_OPS: usize = 1 << 17;
@@ -40,13 +42,19 @@ pub struct Plans {
 }
 
 impl Plans {
-    pub fn get(&mut self, structure: &Structure, backend: &mut dyn Backend, counters: &Counters) -> Rc<Compiled> {
+    pub fn get(
+        &mut self,
+        structure: &Structure,
+        backend: &mut dyn Backend,
+        counters: &Counters,
+        faults: &mut Faults,
+    ) -> Rc<Compiled> {
         if let Some(compiled) = self.young.get(structure) {
             counters.plan_cache_hits.add(1);
             return compiled.clone();
         }
         let cached = self.old.remove(structure).inspect(|_| _ = counters.plan_cache_hits.add(1));
-        let compiled = cached.unwrap_or_else(|| Rc::new(self.compile(structure, backend, counters)));
+        let compiled = cached.unwrap_or_else(|| Rc::new(self.compile(structure, backend, counters, faults)));
         // The cause of a failed compile may pass.
         if compiled.programs.iter().flatten().all(Result::is_ok) {
             if self.young_ops > GENERATION_OPS {
@@ -58,10 +66,21 @@ impl Plans {
         compiled
     }
 
-    fn compile(&mut self, structure: &Structure, backend: &mut dyn Backend, counters: &Counters) -> Compiled {
+    fn compile(
+        &mut self,
+        structure: &Structure,
+        backend: &mut dyn Backend,
+        counters: &Counters,
+        faults: &mut Faults,
+    ) -> Compiled {
+        let span = trace::span(|| Label::new("plan", format!("plan {} ops", structure.ops.len())));
         let plan = plan(structure);
+        drop(span);
         let tasks: Vec<_> = plan.steps.iter().flat_map(|step| step.tasks()).collect();
-        let programs = backend.compile(&tasks);
+        tracing::debug!(ops = structure.ops.len(), kernels = tasks.len(), "planned a new window");
+        let _span = trace::span(|| Label::new("compile", format!("compile {} kernels", tasks.len())));
+        let programs = backend.compile(&tasks).into_iter();
+        let programs: Vec<_> = programs.map(|program| faults.pass(Fault::Compile).and(program)).collect();
         if self.kernels.len() > COUNTED_KERNELS {
             self.kernels.clear();
         }

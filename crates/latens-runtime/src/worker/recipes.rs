@@ -86,7 +86,7 @@ impl Worker {
 
     /// Pushes the frames that recompute `target`, with the first to run on top.
     pub(super) fn push_recompute_frames(&mut self, target: &Arc<Node>) {
-        let missing = missing_ancestors(target, usize::MAX).unwrap_or_default();
+        let missing = missing_ancestors(target, usize::MAX, |_| true).unwrap_or_default();
         // The last piece is built first, so that its holds show the earlier ones what to write.
         for piece in missing.chunks(FRAME_RECIPES).rev() {
             let mut builder = Builder::default();
@@ -103,13 +103,17 @@ impl Worker {
         for (at, (op, node)) in frame.ops.graph.structure.ops.iter().zip(&frame.ops.nodes).enumerate() {
             let (OpKind::Input, Some(node)) = (op.kind, node) else { continue };
             // Under a limit, recomputing just before the step that needs it keeps the least in memory.
-            let evicts = self.policy.keeps_recipes && self.policy.limit.is_some();
-            if node.is_resident() || total > FRAME_RECIPES || (evicts && self.is_worth_writing(node)) {
+            let stays_out = |node: &Node| self.policy.evicts() && self.is_worth_writing(node);
+            if node.is_resident() || total > FRAME_RECIPES || stays_out(node) {
                 continue;
             }
+            let follows = |node: &Node| {
+                let was_written = node.state.lock().history.as_ref().is_some_and(|history| history.last_use > 0);
+                !(was_written && stays_out(node))
+            };
             let fuses = |(_, recipe): &(Arc<Node>, Recipe)| recipe.primitive.fuses();
             if let Some(missing) =
-                missing_ancestors(node, SPLICED_RECIPES).filter(|m| !m.is_empty() && m.iter().all(fuses))
+                missing_ancestors(node, SPLICED_RECIPES, follows).filter(|m| !m.is_empty() && m.iter().all(fuses))
             {
                 total += missing.len();
                 splices.insert(at, missing);
@@ -148,7 +152,8 @@ impl Worker {
     fn is_worth_writing(&self, node: &Node) -> bool {
         let room =
             if self.policy.keeps_recipes { self.budget() } else { self.budget().saturating_sub(self.bytes_in_use()) };
-        node.bytes() <= room / 3
+        let is_widened = || node.state.lock().history.as_ref().is_some_and(|history| history.is_widened);
+        node.bytes() <= room / 3 && !(self.policy.evicts() && is_widened())
     }
 }
 
@@ -170,14 +175,21 @@ pub fn is_too_deep(recipe: &Recipe) -> bool {
     recipe.depth > MAX_DEPTH
 }
 
-/// `target` and the nodes behind it that are not in memory, each after its inputs, unless there
-/// are more than `most`.
-fn missing_ancestors(target: &Arc<Node>, most: usize) -> Option<Vec<(Arc<Node>, Recipe)>> {
+/// `target` and the nodes behind it that are not in memory and that it `follows`, each after its inputs,
+/// unless there are more than `most`.
+pub fn missing_ancestors(
+    target: &Arc<Node>,
+    most: usize,
+    follows: impl Fn(&Node) -> bool,
+) -> Option<Vec<(Arc<Node>, Recipe)>> {
     let (mut missing, mut seen) = (Vec::new(), HashSet::default());
     let mut stack = vec![(target.clone(), None)];
     while let Some((node, recipe)) = stack.pop() {
         if let Some(recipe) = recipe {
             missing.push((node, recipe));
+            continue;
+        }
+        if !follows(&node) {
             continue;
         }
         let recipe = {

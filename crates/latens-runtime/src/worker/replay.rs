@@ -14,14 +14,16 @@ use smallvec::SmallVec;
 
 use super::Worker;
 use super::execute::is_last_reader;
+use super::faults::Fault;
 use super::frame::Frame;
 use super::plans::Compiled;
 use crate::failure::Order;
 use crate::readback::Read;
 use crate::storage::Storage;
+use crate::trace;
 
 /// The most bytes of results and scratch memory. Step by step, a larger plan may need far less at once.
-const MAX_BYTES: usize = 256 << 20;
+pub const MAX_WHOLE_BYTES: usize = 256 << 20;
 /// A plan is hot from this run on. Each time that it has to make room for others, the number doubles.
 const HOT_RUN: u32 = 3;
 /// The most plans that keep their scratch memory and their graphs, and the most that they keep in all.
@@ -54,13 +56,9 @@ impl Whole {
             }
         }
         let scratch = [&schedule.slots[..], &workspaces].concat();
-        let results = schedule.blocks.iter().filter_map(|block| match block.home {
-            Home::Result(step, place) => Some(structure.bytes(plan.steps[step].outputs[place].value)),
-            _ => None,
-        });
-        let bytes = results.chain(scratch.iter().copied()).fold(0, usize::saturating_add);
+        let bytes = workspaces.iter().copied().fold(schedule.bytes(structure, plan), usize::saturating_add);
         let (runs, hot_run, kept) = (Cell::new(0), Cell::new(HOT_RUN), RefCell::new(None));
-        (bytes <= MAX_BYTES).then_some(Whole { schedule, scratch, runs, hot_run, kept })
+        (bytes <= MAX_WHOLE_BYTES).then_some(Whole { schedule, scratch, runs, hot_run, kept })
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -105,10 +103,10 @@ impl Worker {
             return false;
         }
         let Some(mut storages) = self.find_blocks(frame, &compiled.plan, &whole.schedule) else { return false };
-        let (kept, budget) = (whole.kept.take(), self.budget());
+        let kept = whole.kept.take();
         let is_listed = kept.is_some();
         let new = || {
-            let scratch = whole.scratch.iter().map(|&bytes| self.backend.allocate(bytes, budget).ok());
+            let scratch = whole.scratch.iter().map(|&bytes| self.allocate_if_free(bytes));
             Some(Kept { memo: None, scratch: scratch.collect::<Option<_>>()? })
         };
         let Some(mut kept) = kept.or_else(new) else { return false };
@@ -128,6 +126,10 @@ impl Worker {
             }
         }
         true
+    }
+
+    fn allocate_if_free(&mut self, bytes: usize) -> Option<Box<dyn Memory>> {
+        self.faults.pass(Fault::Allocation).and_then(|()| self.backend.allocate(bytes, self.budget())).ok()
     }
 
     /// The storage of each block that is not in a slot.
@@ -155,7 +157,7 @@ impl Worker {
                 }
                 Home::Result(step, place) => {
                     let bytes = frame.ops.graph.structure.bytes(plan.steps[step].outputs[place].value);
-                    Some(Storage::new(self.backend.allocate(bytes, self.budget()).ok()?, &self.shared))
+                    Some(Storage::new(self.allocate_if_free(bytes)?, &self.shared))
                 }
                 Home::Slot(_) => None,
             });
@@ -189,6 +191,7 @@ impl Worker {
             bases.map(|(base, blocks)| [blocks[base], blocks[blocks.len() - 1]].map(memory)).collect();
         let (mut rest, mut pairs) = ((&buffers[..], &offsets[..], &scalars[..], &statuses[..]), pairs.iter());
         let mut launches = SmallVec::<[Launch; 8]>::with_capacity(steps.len());
+        let mut places = Vec::new();
         for (at, (step, Placement { lane, waits, signal })) in steps.iter().zip(&schedule.placements).enumerate() {
             let (mut programs, mut waits) =
                 (compiled.programs[at].iter().flatten().map(|program| &**program), &waits[..]);
@@ -220,6 +223,7 @@ impl Worker {
                 statuses: front(&mut rest.3, step.checks.len()),
                 workspace: Some(&*scratch[schedule.slots.len() + lane]),
             };
+            places.extend(trace::is_on().then_some(launches.len()));
             launches.push(Launch { program, arguments, lane: *lane, waits, signal: *signal });
         }
         let wanted = read.and_then(|read| {
@@ -227,7 +231,15 @@ impl Worker {
                 if frame.ops.nodes[steps[step].outputs[place].value.index()].as_ref().is_some_and(|node| Arc::ptr_eq(node, &read.node)));
             Some((memory(schedule.blocks.iter().rposition(is_read)?), read.range.clone()?))
         });
-        let ran = self.backend.run(Batch { launches: &launches, lanes: schedule.lanes, memo, read: wanted })?;
+        self.faults.pass(Fault::Launch)?;
+        let mut timed = Vec::new();
+        let stamps = trace::is_on().then_some(&mut timed);
+        let ran = self.backend.run(Batch { launches: &launches, lanes: schedule.lanes, memo, read: wanted, stamps })?;
+        for (at, stamps) in timed.into_iter().enumerate() {
+            // The copies that come before a step count as that step.
+            let step = &steps[places.partition_point(|&place| place < at)];
+            trace::launched(&self.shared.name, frame.label(step), stamps);
+        }
         self.shared.counters.kernels_launched.add(launches.iter().filter(|launch| launch.program.is_some()).count());
         self.shared.counters.graph_replays.add(ran.as_graph.into());
         drop(launches);

@@ -7,6 +7,13 @@ use crossbeam_channel::{Receiver, TryRecvError};
 
 /// Asks until it is ready, or `patience` has run out.
 pub fn watch<T>(patience: Duration, mut ask: impl FnMut() -> Poll<T>) -> Poll<T> {
+    #[cfg(test)]
+    while patience > Duration::ZERO {
+        match ask() {
+            Poll::Pending => crate::sync::thread::yield_now(),
+            ready => return ready,
+        }
+    }
     let mut start = None;
     loop {
         // Reading the clock takes longer than asking.

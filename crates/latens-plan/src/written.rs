@@ -1,0 +1,94 @@
+//! Decides which values are written to memory.
+
+use crate::fuse::Group;
+use crate::graph::{Demand, OpKind, Structure, ValueId};
+use crate::role::Role;
+
+/// A held intermediate smaller than this is written: that costs less than keeping its recipe.
+pub const MIN_UNWRITTEN_BYTES: usize = 256 << 10;
+/// The most ops in the recipe of an unwritten value.
+pub const MAX_RECIPE_OPS: usize = 32;
+/// The same for a recipe that reads little memory, such as a random draw's, whose value may not fit in any.
+const MAX_GENERATED_OPS: usize = 256;
+/// An intermediate this many times smaller than its kernel's results, such as a mask, is written too.
+const SMALL_SHARE: usize = 4;
+
+/// Whether each value is written, and the held values that are not.
+pub fn choose(structure: &Structure, roles: &[Role], groups: &[Group]) -> (Vec<bool>, Vec<ValueId>) {
+    let mut written: Vec<_> =
+        structure.ops.iter().map(|op| op.kind == OpKind::Input || op.demand == Demand::Written).collect();
+    let (mut is_read, mut is_kept, mut unwritten) =
+        (vec![false; written.len()], vec![false; written.len()], Vec::new());
+    for group in groups {
+        let readers = group.members.iter().filter(|member| roles[member.index()].reads());
+        readers.flat_map(|&member| structure.op(member).reads()).for_each(|read| is_read[read.index()] = true);
+        group.loads(&group.members, structure, roles).for_each(|(read, _)| written[read.index()] = true);
+    }
+    for value in structure.values().filter(|value| roles[value.index()] != Role::Idle) {
+        if structure.op(value).demand == Demand::Held && !written[value.index()] {
+            let leaves = recipe_leaves(structure, value, &written, |leaf| is_kept[leaf.index()]);
+            match leaves.filter(|_| is_read[value.index()]) {
+                Some(leaves) => {
+                    leaves.iter().for_each(|leaf| is_kept[leaf.index()] = true);
+                    unwritten.push(value);
+                }
+                None => written[value.index()] = true,
+            }
+        }
+    }
+    unwritten.retain(|&value| {
+        let group = groups.iter().find(|group| group.has(value) && group.owns(value));
+        let results = group.iter().flat_map(|group| &group.members).filter(|member| written[member.index()]);
+        written[value.index()] =
+            results.map(|&result| structure.bytes(result)).max() >= Some(SMALL_SHARE * structure.bytes(value));
+        !written[value.index()]
+    });
+    (written, unwritten)
+}
+
+/// Whether all that the recipe of `value` reads is well under its size.
+pub fn is_widened(structure: &Structure, value: ValueId, written: &[bool]) -> bool {
+    let leaves = recipe_leaves(structure, value, written, |_| true);
+    leaves
+        .is_some_and(|leaves| is_little(leaves.iter().map(|&leaf| structure.bytes(leaf)).sum(), structure.bytes(value)))
+}
+
+/// A 16-bit float, with a bias beside it, is little beside its `F32` form.
+fn is_little(bytes: usize, beside: usize) -> bool {
+    3 * bytes < 2 * beside
+}
+
+/// The written values that the recipe of `value` reads, if it is large, quick to make again, and keeps less
+/// memory alive than it would take. What `is_kept` anyway costs nothing.
+pub fn recipe_leaves(
+    structure: &Structure,
+    value: ValueId,
+    written: &[bool],
+    is_kept: impl Fn(ValueId) -> bool,
+) -> Option<Vec<ValueId>> {
+    if structure.bytes(value) < MIN_UNWRITTEN_BYTES {
+        return None;
+    }
+    let (mut seen, mut visited) = (vec![value], 0);
+    let (mut ops, mut kept_bytes, mut most) = (0, 0, MAX_GENERATED_OPS);
+    while let Some(&next) = seen.get(visited).filter(|_| ops <= most) {
+        visited += 1;
+        let op = structure.op(next);
+        if !written[next.index()] {
+            if !matches!(op.kind, OpKind::Primitive(_)) || op.reads().any(|read| structure.bytes(read) == 0) {
+                return None;
+            }
+            ops += 1;
+            for read in op.reads() {
+                if !seen.contains(&read) {
+                    seen.push(read);
+                }
+            }
+        } else {
+            most = if structure.bytes(next) < MIN_UNWRITTEN_BYTES { most } else { MAX_RECIPE_OPS };
+            kept_bytes += if op.demand == Demand::Unseen && !is_kept(next) { structure.bytes(next) } else { 0 };
+        }
+    }
+    seen.retain(|leaf| written[leaf.index()]);
+    (ops <= most && is_little(kept_bytes, structure.bytes(value))).then_some(seen)
+}
