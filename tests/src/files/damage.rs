@@ -71,7 +71,11 @@ fn an_npy_header_is_not_trusted() {
     refused(Npy, &f32_npy("(4294967296, 4294967296)", &[]), "overflows");
     refused(Npy, &f32_npy("(0, 2199023255552)", &[]), "limit");
     refused(Npy, &f32_npy(&format!("({})", "1,".repeat(33)), &[0; 4]), "33 axes");
-    refused(Npy, &f32_npy("(-1,)", &[]), "damaged");
+    for shape in ["(-1,)", "(,)", "(1,,1)", "(1.0,)", "[1]", "(1,), 'more': 1", "(18446744073709551616,)"] {
+        refused(Npy, &f32_npy(shape, &[0; 4]), "damaged");
+    }
+    refused(Npy, &npy_with("{'descr': '<f4', 'shape': (), 'shape': ()}", &[0; 4]), "damaged");
+    refused(Npy, &npy_with("{'descr': '<f4', 'fortran_order': 0, 'shape': ()}", &[0; 4]), "fortran_order is 0");
     refused(Npy, &f32_npy(&("(".repeat(4000) + &")".repeat(4000)), &[]), "brackets");
     refused(Npy, b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", "over the limit");
     refused(Npy, b"\x93NUMPY\x04\x00\x01\x00\x00\x00\n", "version 4.0");

@@ -42,6 +42,13 @@ fn a_shape_from_python_2_loads() -> Result<()> {
 }
 
 #[test]
+fn an_npy_header_may_have_any_order_spacing_and_quotes() -> Result<()> {
+    let file = npy_with(r#" { "shape":( 1,2, ),"descr" : "|u1" ,'fortran_order':True}"#, &[7, 8]);
+    assert_eq!(Npy.parse(&file, &device())?["x"].shape()?, [1, 2]);
+    Ok(())
+}
+
+#[test]
 fn any_byte_but_zero_is_true() -> Result<()> {
     let x = &Npy.parse(fixture!("loose_bools.npy"), &device())?["x"];
     assert_eq!(x.cast(DType::U8)?.to_vec::<u8>()?, [0, 1, 1, 1].repeat(3));

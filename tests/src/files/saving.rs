@@ -36,6 +36,17 @@ fn every_dtype_and_name_survives_a_save() -> Result<()> {
 }
 
 #[test]
+fn an_npy_file_has_the_bytes_that_numpy_writes() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("x.npy");
+    for file in [fixture!("v1.npy"), fixture!("scalar.npy"), fixture!("empty.npy")] {
+        save_npy(&path, &Format::Npy.parse(file, &device())?["x"])?;
+        assert_eq!(fs::read(&path)?, file);
+    }
+    Ok(())
+}
+
+#[test]
 fn no_tensors_make_a_file_that_loads() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("x");

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use latens_ir::{ensure, err};
 use latens_runtime::HostBytes;
-use ndarray_npy::npy::header::{Header, Layout};
 
 use super::decode::{Encoding, Endian, Stored};
 use super::format::{Format, NPY_MAGIC};
@@ -16,6 +15,9 @@ use crate::{DType, Device, Error, Result, Tensor};
 
 /// NumPy's own limit.
 const MAX_HEADER_BYTES: usize = 10_000;
+
+/// NumPy pads a header so that the data starts at a multiple of this.
+const DATA_ALIGNMENT: usize = 64;
 
 const TYPE_CODES: [(&str, Stored); 12] = [
     ("b1", Stored::Native(DType::Bool)),
@@ -72,14 +74,14 @@ pub struct Array {
     pub start: u64,
     /// In Fortran order, that of the transpose.
     encoding: Encoding,
-    order: Layout,
+    is_fortran: bool,
 }
 
 impl Array {
     /// Reads up to the data of an npy file, and checks that against the file's `len`.
     pub fn read_header(mut reader: impl Read, len: u64) -> Result<Array> {
-        let mut bytes = read_all("the header", &mut reader, NPY_MAGIC.len() + 2)?;
-        let width = match bytes.strip_prefix(NPY_MAGIC) {
+        let prefix = read_all("the header", &mut reader, NPY_MAGIC.len() + 2)?;
+        let width = match prefix.strip_prefix(NPY_MAGIC) {
             Some([1, 0]) => 2,
             Some([2 | 3, 0]) => 4,
             Some([major, minor]) => return Err(err!(Io, "npy version {major}.{minor} is not one of 1.0, 2.0 and 3.0")),
@@ -92,19 +94,18 @@ impl Array {
             Io,
             "a header of {text_len} bytes is over the limit of {MAX_HEADER_BYTES}"
         );
-        let mut text = read_all("the header", &mut reader, text_len)?;
-        refuse_nesting(&text)?;
-        blank_long_suffixes(&mut text);
-        bytes.extend(length.into_iter().chain(text));
+        let text = read_all("the header", &mut reader, text_len)?;
+        let text = String::from_utf8_lossy(&text);
 
-        let Header { type_descriptor, layout: order, mut shape } =
-            Header::from_reader(&mut &bytes[..]).map_err(|error| err!(Io, "the header is damaged: {error}"))?;
-        let descriptor = type_descriptor.as_string().ok_or_else(|| unsupported(&type_descriptor.to_string()))?;
-        let (stored, endian) = parse_descriptor(descriptor)?;
-        if order.is_fortran() {
+        let [descriptor, order, shape] = parse_fields(&text)?;
+        let (stored, endian) = parse_descriptor(unquote(descriptor).ok_or_else(|| unsupported(descriptor))?)?;
+        ensure!(matches!(order, "True" | "False"), Io, "the header is damaged: fortran_order is {order:.200}");
+        let (is_fortran, mut shape) = (order == "True", parse_shape(shape)?);
+        if is_fortran {
             shape.reverse();
         }
-        let array = Array { start: bytes.len() as u64, encoding: Encoding::new(stored, endian, shape)?, order };
+        let start = (prefix.len() + width + text_len) as u64;
+        let array = Array { start, encoding: Encoding::new(stored, endian, shape)?, is_fortran };
         expect_data(array.size() as u64, len.saturating_sub(array.start)).map(|()| array)
     }
 
@@ -115,43 +116,56 @@ impl Array {
 
     pub fn upload(&self, data: HostBytes, device: &Device) -> Result<Tensor> {
         let tensor = self.encoding.upload(data, device)?;
-        match self.order {
-            Layout::Standard => Ok(tensor),
-            Layout::Fortran => tensor.permute((0..tensor.ndim()?).rev().collect::<Vec<_>>()),
-        }
+        if self.is_fortran { tensor.permute((0..tensor.ndim()?).rev().collect::<Vec<_>>()) } else { Ok(tensor) }
     }
 }
 
 /// All that comes before the elements of `tensor`.
 pub fn header_of(tensor: &Tensor) -> Result<Vec<u8>> {
-    let (shape, dtype) = (tensor.shape()?.to_vec(), tensor.dtype());
+    let (shape, dtype) = (tensor.shape()?, tensor.dtype());
     let (code, _) = (TYPE_CODES.iter().find(|(_, stored)| *stored == Stored::Native(dtype)))
         .ok_or_else(|| err!(DType, "NumPy has no {dtype}; cast the tensor to f32, or use save_safetensors"))?;
     let endian = if dtype.size() == 1 { '|' } else { '<' };
-    let type_descriptor = format!("'{endian}{code}'").parse().map_err(Error::other)?;
-    Header { type_descriptor, layout: Layout::Standard, shape }.to_bytes().map_err(Error::other)
+    let sizes = shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+    let comma = if shape.len() == 1 { "," } else { "" };
+    let dict = format!("{{'descr': '{endian}{code}', 'fortran_order': False, 'shape': ({sizes}{comma}), }}");
+    let prefix_len = NPY_MAGIC.len() + 4;
+    let text_len = (prefix_len + dict.len() + 1).next_multiple_of(DATA_ALIGNMENT) - prefix_len;
+    let text = format!("{dict:0$}\n", text_len - 1);
+    Ok([NPY_MAGIC, &[1, 0], &(text_len as u16).to_le_bytes(), text.as_bytes()].concat())
 }
 
-/// The parser takes exponential time over nested brackets. A plain array has two: the dict's and the shape's.
-fn refuse_nesting(text: &[u8]) -> Result<()> {
-    if text.iter().filter(|byte| b"{[(".contains(byte)).count() <= 2 {
-        return Ok(());
-    }
-    let text = String::from_utf8_lossy(text);
-    let descriptor = text.split_once("'descr':").and_then(|(_, rest)| rest.split_once(", 'fortran_order'"));
-    Err(descriptor.map(|(descriptor, _)| descriptor.trim()).filter(|descriptor| descriptor.contains('[')).map_or_else(
-        || err!(Io, "the header is damaged: it has too many brackets"),
-        |descriptor| unsupported(descriptor.trim_matches('\'')),
-    ))
+/// The text of each value in a header, which is a Python dict with three keys.
+fn parse_fields(text: &str) -> Result<[&str; 3]> {
+    let damaged = || err!(Io, "the header is damaged: it is not a dict of descr, fortran_order and shape");
+    let entries: [&str; 3] = items(text, '{', '}').and_then(|items| items.try_into().ok()).ok_or_else(damaged)?;
+    let value_of = |key| {
+        let mut pairs = entries.iter().filter_map(|entry| entry.split_once(':'));
+        pairs.find(|(name, _)| unquote(name) == Some(key)).map(|(_, value)| value.trim()).ok_or_else(damaged)
+    };
+    Ok([value_of("descr")?, value_of("fortran_order")?, value_of("shape")?])
 }
 
-/// Python 2 wrote shapes such as `(2L, 3L)`.
-fn blank_long_suffixes(text: &mut [u8]) {
-    for at in 1..text.len() {
-        if text[at] == b'L' && text[at - 1].is_ascii_digit() {
-            text[at] = b' ';
-        }
-    }
+fn parse_shape(text: &str) -> Result<Vec<usize>> {
+    // Python 2 wrote shapes such as `(2L, 3L)`.
+    let size = |text: &str| text.strip_suffix('L').unwrap_or(text).parse().ok();
+    (items(text, '(', ')').and_then(|items| items.into_iter().map(size).collect()))
+        .ok_or_else(|| err!(Io, "the header is damaged: the shape {text:.200} is not sizes in one pair of brackets"))
+}
+
+/// The items of a Python dict or tuple, split at the commas that are in no inner bracket.
+fn items(text: &str, open: char, close: char) -> Option<Vec<&str>> {
+    let mut depth = 0;
+    let is_separator = |symbol| {
+        depth += i32::from("([{".contains(symbol)) - i32::from(")]}".contains(symbol));
+        symbol == ',' && depth == 0
+    };
+    let inside = text.trim().strip_prefix(open)?.strip_suffix(close)?;
+    Some(inside.trim().split_terminator(is_separator).map(str::trim).collect())
+}
+
+fn unquote(text: &str) -> Option<&str> {
+    ['\'', '"'].into_iter().find_map(|quote| text.trim().strip_prefix(quote)?.strip_suffix(quote))
 }
 
 fn parse_descriptor(descriptor: &str) -> Result<(Stored, Endian)> {
