@@ -104,6 +104,7 @@ impl<T: Element, D: Dimension> sealed::Data for &ArrayRef<T, D> {
 
     fn into_elements(self) -> Result<(Dims, Vec<T>)> {
         // A broadcast view can be far larger than its memory.
+        check_shape(self.shape())?;
         let (mut elements, len) = (Vec::new(), self.len());
         elements.try_reserve_exact(len).map_err(|_| err!(OutOfMemory, "the host has no room for {len} elements"))?;
         match self.as_slice() {

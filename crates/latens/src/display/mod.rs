@@ -5,6 +5,7 @@ mod numbers;
 use std::fmt;
 
 use latens_ir::Layout;
+use latens_ir::layout::numel;
 
 use crate::record::call;
 use crate::{Result, Tensor};
@@ -13,9 +14,50 @@ use crate::{Result, Tensor};
 const THRESHOLD: usize = 1000;
 /// The items that a shortened axis shows at each end.
 const EDGE: usize = 3;
+/// With many axes, shortening each is not enough. Past this many elements, leading axes show one item.
+const MAX_SHOWN: usize = 1 << 16;
 const LINE_WIDTH: usize = 75;
 /// The most digits after the point, unless the format gives a precision.
 const PRECISION: usize = 8;
+
+/// The items of an axis that are printed.
+#[derive(Clone, Copy)]
+enum Shown {
+    All(usize),
+    Ends,
+    First,
+}
+
+impl Shown {
+    fn along_each(shape: &[usize]) -> Vec<Shown> {
+        let is_long = numel(shape) > THRESHOLD;
+        let mut axes: Vec<_> =
+            shape.iter().map(|&len| if is_long && len > 2 * EDGE { Shown::Ends } else { Shown::All(len) }).collect();
+        for axis in (0..shape.len()).filter(|&axis| shape[axis] > 1) {
+            if axes.iter().map(|shown| shown.count()).product::<usize>() > MAX_SHOWN {
+                axes[axis] = Shown::First;
+            }
+        }
+        axes
+    }
+
+    fn count(self) -> usize {
+        match self {
+            Self::All(len) => len,
+            Self::Ends => 2 * EDGE,
+            Self::First => 1,
+        }
+    }
+
+    /// The number of items before the `...`, if there is one.
+    fn gap(self) -> Option<usize> {
+        match self {
+            Self::All(_) => None,
+            Self::Ends => Some(EDGE),
+            Self::First => Some(1),
+        }
+    }
+}
 
 /// Waits for the tensor and prints its elements, or else its error. A large tensor is shortened, and
 /// only what is shown is read. `{:.3}` limits the digits.
@@ -44,10 +86,9 @@ impl fmt::Debug for Tensor {
 }
 
 fn render(tensor: &Tensor, precision: Option<usize>) -> Result<String> {
-    let (shape, size) = (tensor.shape()?, tensor.size()?);
-    let is_cut: Vec<_> = shape.iter().map(|&len| size > THRESHOLD && len > 2 * EDGE).collect();
-    let whole = tensor.whole()?;
-    let shown = if size > THRESHOLD { &whole.view(edges(&*whole.layout()?, &is_cut))? } else { &*whole };
+    let (shape, whole) = (tensor.shape()?, tensor.whole()?);
+    let axes = Shown::along_each(shape);
+    let shown = if numel(shape) > THRESHOLD { &whole.view(shortened(&*whole.layout()?, &axes))? } else { &*whole };
     let values: Vec<_> = shown.fetch()?.wait()?.into_array()?.numbers().collect();
     Ok(match values[..] {
         [] => "[]".into(),
@@ -55,36 +96,29 @@ fn render(tensor: &Tensor, precision: Option<usize>) -> Result<String> {
         _ => {
             let words = numbers::aligned(&values, tensor.dtype(), precision.unwrap_or(PRECISION));
             let mut text = String::new();
-            nest(&mut text, &mut words.iter().map(String::as_str), shape, &is_cut, 0);
+            nest(&mut text, &mut words.iter().map(String::as_str), &axes, 0);
             text
         }
     })
 }
 
-/// The view of both ends of each axis that is cut.
-fn edges(layout: &Layout, is_cut: &[bool]) -> Layout {
-    let axes =
-        layout.shape.iter().zip(&layout.strides).zip(is_cut).flat_map(|((&len, &stride), &is_cut)| match is_cut {
-            true => [(2, (len - EDGE) as isize * stride), (EDGE, stride)],
-            false => [(1, 0), (len, stride)],
-        });
+/// The view of the elements that are printed.
+fn shortened(layout: &Layout, axes: &[Shown]) -> Layout {
+    let axes = layout.shape.iter().zip(&layout.strides).zip(axes).flat_map(|((&len, &stride), shown)| match shown {
+        Shown::Ends => [(2, (len - EDGE) as isize * stride), (EDGE, stride)],
+        _ => [(1, 0), (shown.count(), stride)],
+    });
     let (shape, strides) = axes.filter(|(len, _)| *len != 1).unzip();
     Layout { shape, strides, offset: layout.offset }
 }
 
 /// Writes one bracket at `axis`. The depth is at most the rank.
-fn nest<'a>(
-    text: &mut String,
-    words: &mut impl Iterator<Item = &'a str>,
-    shape: &[usize],
-    is_cut: &[bool],
-    axis: usize,
-) {
-    let (inner_axes, indent) = (shape.len() - axis - 1, " ".repeat(axis + 1));
+fn nest<'a>(text: &mut String, words: &mut impl Iterator<Item = &'a str>, axes: &[Shown], axis: usize) {
+    let (inner_axes, indent) = (axes.len() - axis - 1, " ".repeat(axis + 1));
     let mut column = indent.len();
     text.push('[');
-    for item in 0..if is_cut[axis] { 2 * EDGE + 1 } else { shape[axis] } {
-        let is_gap = is_cut[axis] && item == EDGE;
+    for item in 0..axes[axis].count() + usize::from(axes[axis].gap().is_some()) {
+        let is_gap = axes[axis].gap() == Some(item);
         if inner_axes > 0 {
             if item > 0 {
                 *text += &("\n".repeat(inner_axes) + &indent);
@@ -92,13 +126,13 @@ fn nest<'a>(
             if is_gap {
                 *text += "..."
             } else {
-                nest(text, words, shape, is_cut, axis + 1)
+                nest(text, words, axes, axis + 1)
             }
             continue;
         }
         let word = if is_gap { "..." } else { words.next().unwrap_or_default() };
         // Every closing bracket must still fit on the line.
-        if item > 0 && column + 1 + word.len() > LINE_WIDTH.saturating_sub(shape.len()) {
+        if item > 0 && column + 1 + word.len() > LINE_WIDTH.saturating_sub(axes.len()) {
             text.truncate(text.trim_end().len());
             *text += &format!("\n{indent}");
             column = indent.len();

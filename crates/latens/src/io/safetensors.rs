@@ -120,7 +120,8 @@ fn header_of(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
         let known = DTYPES.iter().find(|(_, stored)| *stored == Stored::Native(tensor.dtype()));
         let (dtype, _) = *known.ok_or_else(|| unsupported(&tensor.dtype().to_string()))?;
         let start = end;
-        end += tensor.size()? * tensor.dtype().size();
+        end = usize::checked_add(start, tensor.size()? * tensor.dtype().size())
+            .ok_or_else(|| err!(InvalidArgument, "the tensors up to {name:?} are larger than any file"))?;
         entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape()?.to_vec(), data_offsets: (start, end) }));
     }
     let mut text = serde_json::to_vec(&Metadata::new(None, entries).map_err(Error::other)?).map_err(Error::other)?;

@@ -168,7 +168,8 @@ impl Mixer {
             let w = rng.sample(Uniform { low: -0.5, high: 1.0 }, shape, x.dtype(), x.device())?;
             (&w * (2.0 / w.square()?.sum(..)?).sqrt()?).checked()
         };
-        Ok(Mixer(if rows > MAX_UNMIXED { Some([direction([rows, 1])?, direction([1, columns])?]) } else { None }))
+        let is_needed = rows > MAX_UNMIXED && x.size()? > 0;
+        Ok(Mixer(if is_needed { Some([direction([rows, 1])?, direction([1, columns])?]) } else { None }))
     }
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {

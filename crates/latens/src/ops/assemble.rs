@@ -17,6 +17,8 @@ use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
 const NARROW: usize = 8;
 /// The elements from which that matters.
 const LARGE: usize = 1 << 14;
+/// The most passes of a difference, each of which is an op.
+const MAX_PASSES: usize = 1 << 16;
 
 /// What [`Tensor::pad_with`] puts beyond the ends of `1 2 3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -196,6 +198,7 @@ impl Tensor {
             if times >= len || x.size()? == 0 {
                 return x.narrow(axis, 0, len.saturating_sub(times));
             }
+            ensure!(times <= MAX_PASSES, InvalidArgument, "{times} passes are past the limit of {MAX_PASSES}");
             (len - times..len).rev().try_fold(x.clone(), |x, len| {
                 let (later, earlier) = (x.narrow(axis, 1, len)?, x.narrow(axis, 0, len)?);
                 if x.dtype() == DType::Bool { later.ne(earlier) } else { (later - earlier).checked() }
