@@ -35,7 +35,11 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = Dims::from_slice(long);
     for (len, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-        ensure!(*len == other || *len == 1 || other == 1, Shape, "shapes {a:?} and {b:?} do not broadcast");
+        ensure!(
+            *len == other || *len == 1 || other == 1,
+            Shape,
+            "shapes {a:?} and {b:?} do not broadcast; counted from the last axis, lengths must be equal or 1"
+        );
         if *len == 1 {
             *len = other;
         }
@@ -102,7 +106,8 @@ impl Layout {
     /// The view that repeats this one to fill `shape`.
     pub fn broadcast(&self, shape: &[usize]) -> Result<Layout> {
         check_shape(shape)?;
-        let mismatch = || err!(Shape, "shape {:?} does not broadcast to {shape:?}", self.shape);
+        let mismatch =
+            || err!(Shape, "shape {:?} does not broadcast to {shape:?}; only axes of length 1 stretch", self.shape);
         let added = shape.len().checked_sub(self.shape.len()).ok_or_else(mismatch)?;
         let mut strides: Strides = smallvec![0; shape.len()];
         for (axis, &len) in self.shape.iter().enumerate() {

@@ -29,8 +29,13 @@ impl Tensor {
             self.whole()?.fetch()?.wait()?.copy_to(element)?;
             let value = Number::decode(bits_of(element), self.dtype());
             let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
-            T::from_number(value)
-                .ok_or_else(|| err!(DType, "{name} cannot hold the {} value {value} exactly", self.dtype()))
+            let dtype = self.dtype();
+            T::from_number(value).ok_or_else(|| {
+                err!(
+                    DType,
+                    "{name} cannot hold the {dtype} value {value} exactly; read it as {dtype}, or cast it first"
+                )
+            })
         })
     }
 

@@ -24,7 +24,13 @@ impl AxisNumber {
     /// Its position among `rank` axes.
     pub fn among(self, rank: usize) -> Result<usize> {
         let (axis, count) = (self.0, rank as i128);
-        ensure!((-count..count).contains(&axis), Shape, "axis {axis} is out of range for {rank} axes");
+        ensure!(rank > 0, Shape, "axis {axis} is out of range for a scalar, which has no axes");
+        ensure!(
+            (-count..count).contains(&axis),
+            Shape,
+            "axis {axis} is out of range for {rank} axes; use -{rank} to {}",
+            rank - 1
+        );
         Ok(axis.rem_euclid(count) as usize)
     }
 }

@@ -75,8 +75,13 @@ impl<T: sealed::NewShape + ?Sized> sealed::NewShape for &T {
 /// The shape that `lengths` gives to the elements of `shape`.
 pub fn resolve_shape(shape: &[usize], lengths: &[i128]) -> Result<Dims> {
     let (count, unknown) = (numel(shape), lengths.iter().filter(|&&len| len == -1).count());
-    let mismatch = || err!(Shape, "the {count} elements of shape {shape:?} cannot take shape {lengths:?}");
-    ensure!(unknown <= 1, Shape, "shape {lengths:?} has more than one -1");
+    let mismatch = || {
+        err!(
+            Shape,
+            "the {count} elements of shape {shape:?} cannot take shape {lengths:?}; the lengths must multiply to that"
+        )
+    };
+    ensure!(unknown <= 1, Shape, "shape {lengths:?} has more than one -1; give all lengths but one");
     let given = |&len: &i128| if len == -1 { Some(1) } else { usize::try_from(len).ok() };
     let mut resolved: Dims = lengths.iter().map(given).collect::<Option<_>>().ok_or_else(mismatch)?;
     let product = resolved.iter().try_fold(1_usize, |product, &len| product.checked_mul(len)).ok_or_else(mismatch)?;

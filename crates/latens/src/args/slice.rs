@@ -147,8 +147,12 @@ ranges! {
 pub fn select_region(shape: &[usize], items: &[SliceItem]) -> Result<(Region, Dims)> {
     let ellipses = items.iter().filter(|item| **item == SliceItem::Ellipsis).count();
     let named = items.iter().filter(|item| matches!(item, SliceItem::Index(_) | SliceItem::Range { .. })).count();
-    ensure!(ellipses <= 1, InvalidArgument, "a slice can have only one `...`");
-    ensure!(named <= shape.len(), Shape, "{named} indices are too many for shape {shape:?}");
+    ensure!(ellipses <= 1, InvalidArgument, "a slice can have only one `...`, not {ellipses}");
+    ensure!(
+        named <= shape.len(),
+        Shape,
+        "{named} indices are too many for shape {shape:?}; give at most one for each axis"
+    );
     let (mut axis, mut region, mut lens) = (0, Region::whole(shape), Dims::new());
     for item in items.iter().chain((ellipses == 0).then_some(&SliceItem::Ellipsis)) {
         let len = shape.get(axis).map_or(0, |&len| len as i128);
@@ -168,7 +172,7 @@ pub fn select_region(shape: &[usize], items: &[SliceItem]) -> Result<(Region, Di
                 (region.0[axis], axis) = (Span::from(from_start(index) as usize, 1), axis + 1);
             }
             SliceItem::Range { start, end, inclusive, step } => {
-                ensure!(step != 0, InvalidArgument, "the step of axis {axis} is 0");
+                ensure!(step != 0, InvalidArgument, "the step of axis {axis} is 0; it must be above or below");
                 let (first, past) = if step > 0 { (0, len) } else { (len - 1, -1) };
                 let clamp = |index: i128| index.clamp(first.min(past), first.max(past));
                 let start = start.map_or(first, |start| clamp(from_start(start)));

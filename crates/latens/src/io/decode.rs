@@ -73,7 +73,7 @@ impl Encoding {
         if self.stored == Stored::U64
             && let Some(large) = elements(data, endian).map(u64::from_le_bytes).find(|&x| i64::try_from(x).is_err())
         {
-            return Err(err!(DType, "the u64 value {large} does not fit in i64"));
+            return Err(err!(DType, "the u64 value {large} does not fit in i64; save the array as i64 or f64"));
         }
         match (self.stored, self.stored.size()) {
             (Stored::I8, _) => convert(data, endian, |x| i32::from(i8::from_le_bytes(x)).to_le_bytes()),

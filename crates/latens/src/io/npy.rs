@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::path::Path;
 
+use latens_ir::number::bits_of;
 use latens_ir::{ensure, err};
 use latens_runtime::HostBytes;
 
@@ -88,7 +89,7 @@ impl Array {
             _ => return Err(err!(Io, "it is not in the npy format")),
         };
         let length = read_all("the header", &mut reader, width)?;
-        let text_len = length.iter().rfold(0, |len, &byte| len << 8 | usize::from(byte));
+        let text_len = bits_of(&length) as usize;
         ensure!(
             text_len <= MAX_HEADER_BYTES,
             Io,
@@ -186,5 +187,5 @@ fn unsupported(descriptor: &str) -> Error {
         Some('[') => " (structured)",
         _ => "",
     };
-    err!(DType, "the NumPy dtype {descriptor:.200}{family} is not supported")
+    err!(DType, "the NumPy dtype {descriptor:.200}{family} is not supported; convert the array with astype")
 }

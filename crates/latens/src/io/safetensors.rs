@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
+use latens_ir::number::bits_of;
 use latens_ir::{ensure, err};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
@@ -85,8 +86,7 @@ fn read_tensors(source: &Source, device: &Device) -> Result<BTreeMap<String, Ten
 
 /// The header, whose tensors fill the rest of the file exactly, and where that starts.
 fn read_header(source: &Source) -> Result<(Metadata, u64)> {
-    let length = read_all("the header", &source.file, LENGTH_BYTES)?;
-    let len = length.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
+    let len = bits_of(&read_all("the header", &source.file, LENGTH_BYTES)?);
     ensure!(len <= MAX_HEADER_BYTES, Io, "a header of {len} bytes is over the limit of {MAX_HEADER_BYTES}");
     expect_bytes("the header", len, source.len.saturating_sub(LENGTH_BYTES as u64))?;
     let text = read_all("the header", &source.file, len as usize)?;
@@ -109,14 +109,18 @@ fn encoding_of(info: &TensorInfo) -> Result<Encoding> {
 }
 
 fn unsupported(dtype: &str) -> Error {
-    err!(DType, "the safetensors dtype {dtype:.200} is not supported")
+    err!(DType, "the safetensors dtype {dtype:.200} is not supported; save the tensors as another, such as F32")
 }
 
 /// The padded JSON for these tensors, in this order.
 fn header_of(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
     let (mut entries, mut end) = (Vec::new(), 0);
     for (name, tensor) in tensors {
-        ensure!(name != RESERVED_NAME, InvalidArgument, "safetensors reserves the name {RESERVED_NAME}");
+        ensure!(
+            name != RESERVED_NAME,
+            InvalidArgument,
+            "safetensors reserves the name {RESERVED_NAME}; rename the tensor"
+        );
         let known = DTYPES.iter().find(|(_, stored)| *stored == Stored::Native(tensor.dtype()));
         let (dtype, _) = *known.ok_or_else(|| unsupported(&tensor.dtype().to_string()))?;
         let start = end;

@@ -31,7 +31,9 @@ impl Source {
         expect_file(&path.metadata()?)?;
         let file = File::open(path)?;
         let source = Source { len: file.metadata()?.len(), file };
-        format.confirm(path, &read_up_to(&source.file, HEAD_BYTES)?)?;
+        let mut head = Vec::new();
+        (&source.file).take(HEAD_BYTES).read_to_end(&mut head)?;
+        format.confirm(path, &head)?;
         (&source.file).rewind()?;
         Ok(source)
     }
@@ -85,10 +87,4 @@ pub fn expect_data(described: u64, present: u64) -> Result<()> {
 pub fn expect_bytes(what: &str, needed: u64, present: u64) -> Result<()> {
     ensure!(needed <= present, Io, "the file is cut off: {what} needs {needed} bytes, and only {present} are there");
     Ok(())
-}
-
-fn read_up_to(reader: impl Read, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    reader.take(limit).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }

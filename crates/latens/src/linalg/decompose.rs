@@ -3,8 +3,9 @@
 use latens_ir::factor::Factor;
 
 use super::gradients;
-use super::stack::{Factors, Stack, did_not_converge, factorise, matrix_shape, square};
+use super::stack::{Factors, Stack, did_not_converge, factorise, square};
 use crate::grad::with_formula;
+use crate::ops::matrix_shape;
 use crate::record::{op, op_many};
 use crate::{Result, Tensor};
 

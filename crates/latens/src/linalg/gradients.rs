@@ -2,9 +2,9 @@
 
 use smallvec::smallvec;
 
-use super::stack::matrix_shape;
 use super::{Eigh, Triangle};
 use crate::grad::{Pull, Share, with_formula};
+use crate::ops::matrix_shape;
 use crate::{Result, Tensor};
 
 /// Only the lower triangle was read, so it gets the share of both.

@@ -3,8 +3,8 @@
 use latens_ir::ensure;
 use latens_ir::layout::numel;
 
-use super::stack::{EACH, matrix_shape, peak, power_of_two};
-use crate::ops::wide_float;
+use super::stack::{EACH, peak, power_of_two};
+use crate::ops::{matrix_shape, wide_float};
 use crate::record::op;
 use crate::{DType, Result, Tensor};
 

@@ -5,9 +5,9 @@ use latens_ir::layout::numel;
 
 use super::gradients;
 use super::qdwh::qdwh;
-use super::stack::{EACH, Factors, Stack, did_not_converge, factorise, matrix_shape, or_identity, peak, power_of_two};
+use super::stack::{EACH, Factors, Stack, did_not_converge, factorise, or_identity, peak, power_of_two};
 use crate::grad::with_rule;
-use crate::ops::wide_float;
+use crate::ops::{matrix_shape, wide_float};
 use crate::random::{Distribution::Uniform, Rng};
 use crate::record::{call, op, op_many};
 use crate::{DType, Keep, Result, Tensor};

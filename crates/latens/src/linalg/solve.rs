@@ -4,10 +4,10 @@ use latens_ir::factor::{Factor, Factoring};
 use latens_ir::layout::{broadcast_shapes, check_shape, numel};
 use latens_ir::{Dims, err};
 
-use super::stack::{Factors, Stack, factorise, matrix_shape, square};
+use super::stack::{Factors, Stack, factorise, square};
 use super::{Svd, gradients};
 use crate::grad::with_formula;
-use crate::ops::{float_limits, gather, wide_float};
+use crate::ops::{float_limits, gather, matrix_shape, wide_float};
 use crate::record::{op, op_many};
 use crate::{DType, Keep, Result, Tensor};
 
@@ -172,16 +172,13 @@ struct System {
 impl System {
     fn new(a: &Tensor, b: &Tensor) -> Result<System> {
         let ((own, rows, _), given, is_vector) = (matrix_shape(a)?, b.shape()?, b.ndim()? == 1);
-        let mismatch = || {
-            err!(
-                Shape,
-                "a right-hand side of shape {given:?} does not fit shape {:?}",
-                a.known_shape().unwrap_or_default()
-            )
-        };
+        let shape = a.shape()?;
+        let mismatch =
+            || err!(Shape, "a right-hand side of shape {given:?} does not fit shape {shape:?}; it needs {rows} rows");
         let (dtype, b) = (a.dtype().promote(b.dtype()), if is_vector { b.expand_dims(1)? } else { b.clone() });
         let (others, _, columns) = matrix_shape(&b).ok().filter(|shape| shape.1 == rows).ok_or_else(mismatch)?;
-        let batch = broadcast_shapes(own, others).map_err(|_| mismatch())?;
+        let batch = broadcast_shapes(own, others)
+            .map_err(|_| err!(Shape, "the leading axes of shapes {shape:?} and {given:?} do not broadcast"))?;
         check_shape(&[&batch[..], &[rows, columns]].concat()).and(Factoring::check_size(rows, columns))?;
         let compute = wide_float(dtype);
         Ok(System { own: own.into(), batch, b: b.cast(compute)?, is_vector, compute, dtype: dtype.or_float() })
@@ -225,7 +222,7 @@ fn is_singular(triangles: &Tensor) -> Result<Tensor> {
 }
 
 fn nonsingular(stack: &Stack, triangles: &Tensor) -> Result<Tensor> {
-    stack.verdict(&is_singular(triangles)?, |_| "is singular".into())
+    stack.verdict(&is_singular(triangles)?, |_| "is singular; lstsq takes any matrix".into())
 }
 
 /// The diagonal of U, as `F64`, and the determinant that follows from it.

@@ -1,25 +1,16 @@
 //! What the factorisations share: a checked stack of matrices, the primitive, and its failures.
 
-use crate::record::Guard;
 use latens_ir::factor::{Factor, Factoring};
 use latens_ir::layout::numel;
 use latens_ir::{Dims, Layout, MapOp, Number, Primitive, ensure, err};
 
-use crate::ops::{fill, float_limits, iota, wide_float};
+use crate::ops::{fill, float_limits, iota, matrix_shape, wide_float};
 use crate::random::{format_of, from_bits, to_bits};
-use crate::record::Apply;
+use crate::record::{Apply, Guard, try_array};
 use crate::{DType, Keep, Result, Tensor};
 
 /// The two axes of each matrix in a stack.
 pub const EACH: Keep<[usize; 2]> = Keep([1, 2]);
-
-/// The leading axes, the rows and the columns.
-pub fn matrix_shape(a: &Tensor) -> Result<(&[usize], usize, usize)> {
-    match a.shape()? {
-        [batch @ .., rows, columns] => Ok((batch, *rows, *columns)),
-        shape => Err(err!(Shape, "shape {shape:?} is no matrix, nor a stack of them")),
-    }
-}
 
 /// The matrix itself, unless it is not square.
 pub fn square(a: &Tensor) -> Result<&Tensor> {
@@ -137,5 +128,5 @@ pub fn factorise<const N: usize>(factor: Factor, operands: &[&Tensor]) -> Result
             part.reshaped(&[batch, columns, rows])?.matrix_transpose()
         }
     };
-    Ok(Factors { parts: crate::record::try_array(section)?, status: section(N)? })
+    Ok(Factors { parts: try_array(section)?, status: section(N)? })
 }

@@ -1,6 +1,5 @@
 //! Tensors that are put together from parts.
 
-use crate::record::Guard;
 use latens_ir::layout::{MAX_RANK, check_shape, numel};
 use latens_ir::{Dims, MapOp, Primitive, ensure, err};
 
@@ -8,9 +7,9 @@ use super::index::gather;
 use super::make::{fill, iota};
 use super::map::encode;
 use super::search::search;
-use crate::args::select_region;
+use crate::args::{Argument, select_region};
 use crate::grad;
-use crate::record::{Apply, Region, Source, Span, View, call, defer, op, op_many, with_axis};
+use crate::record::{Apply, Guard, Region, Source, Span, View, call, defer, op, op_many, with_axis};
 use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
 
 /// Parts whose runs are no longer than this would each write only pieces of cache lines.
@@ -48,7 +47,7 @@ impl Tensor {
     pub fn slice_set(&self, items: impl AsRef<[SliceItem]>, value: impl Operand) -> Result<Tensor> {
         let items = items.as_ref().to_vec();
         call("slice_set", || {
-            if let crate::args::Argument::Scalar(number) = value.argument() {
+            if let Argument::Scalar(number) = value.argument() {
                 encode(number, self.dtype())?;
             }
             op("slice_set", [self, &self.beside(value.argument())?], Ok(self.dtype()), move |[x, value]| {
@@ -73,7 +72,11 @@ impl Tensor {
             for shape in parts.iter().map(Tensor::shape) {
                 let shape = shape?;
                 let fits = shape.len() == first.len() && with_axis(shape, axis, 0) == with_axis(first, axis, 0);
-                ensure!(fits, Shape, "shapes {first:?} and {shape:?} cannot be joined along axis {axis}");
+                ensure!(
+                    fits,
+                    Shape,
+                    "shapes {first:?} and {shape:?} cannot be joined along axis {axis}; their other axes must be equal"
+                );
                 total = total.saturating_add(shape[axis]);
             }
             let shape = with_axis(first, axis, total);
@@ -94,7 +97,12 @@ impl Tensor {
         join("stack", parts, move |parts, _| {
             let (first, axis) = (parts[0].shape()?, axis.among(parts[0].ndim()? + 1)?);
             let expand = |part: &Tensor| {
-                ensure!(part.shape()? == first, Shape, "shapes {first:?} and {:?} differ", part.shape()?);
+                ensure!(
+                    part.shape()? == first,
+                    Shape,
+                    "shapes {first:?} and {:?} differ; concat joins unequal parts",
+                    part.shape()?
+                );
                 part.expand_dims(axis)
             };
             Tensor::concat(parts.iter().map(expand).collect::<Result<Vec<_>>>()?, axis)
@@ -119,7 +127,7 @@ impl Tensor {
         op("pad_with", [self], Ok(self.dtype()), move |[x]| {
             let (shape, mut padded) = (padded_shape(x.shape()?, &widths)?, x.clone());
             for (axis, &len) in x.shape()?.iter().enumerate().filter(|(axis, len)| shape[*axis] != **len) {
-                ensure!(len > 0, Shape, "axis {axis} is empty, so it has no elements to pad with");
+                ensure!(len > 0, Shape, "axis {axis} is empty, so it has no elements to pad with; pad takes a value");
                 let at = iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), x)? - widths[axis].0;
                 let index = match mode {
                     PadMode::Edge => at.clip(0, len - 1)?,
@@ -172,11 +180,14 @@ impl Tensor {
     pub fn repeat_by(&self, counts: &Tensor, axis: impl Axis) -> Result<Tensor> {
         let (axis, dtype) = (axis.number(), self.dtype());
         let checked = counts.dtype().is_integer().then_some(dtype);
-        let checked = checked.ok_or_else(|| err!(DType, "counts must be integers, not {}", counts.dtype()));
+        let checked =
+            checked.ok_or_else(|| err!(DType, "counts must be integers, not {}; cast them first", counts.dtype()));
         op("repeat_by", [self, counts], checked, move |[x, counts]| {
             let axis = axis.among(x.ndim()?)?;
             let counts = counts.broadcast_to([x.shape()?[axis]])?;
-            let describe = std::sync::Arc::new(|count| err!(InvalidArgument, "cannot repeat an element {count} times"));
+            let describe = std::sync::Arc::new(|count| {
+                err!(InvalidArgument, "cannot repeat an element {count} times; a count is from 0 to 2^32 - 1")
+            });
             let bad = (counts.lt(0)? | counts.gt(u32::MAX)?).checked()?;
             let guard = Guard { bad: &bad, payload: &counts, describe };
             let counts = Apply::new(Primitive::Map(MapOp::Copy), DType::I64).guarded(guard).on(&[&counts])?;

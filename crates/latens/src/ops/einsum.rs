@@ -76,7 +76,8 @@ impl Term {
             }
             None => Term { letters: letters(text), dots: None },
         };
-        ensure!(term.letters.len() <= MAX_RANK, InvalidArgument, "a term has more than the limit of {MAX_RANK} axes");
+        let count = term.letters.len();
+        ensure!(count <= MAX_RANK, InvalidArgument, "a term of {count} letters is past the limit of {MAX_RANK} axes");
         let other = term.letters.iter().find(|letter| !letter.is_ascii_alphabetic());
         other.map_or(Ok(()), |other| {
             Err(err!(InvalidArgument, "{other:?} in {text:?} is no letter, and no part of one `...`"))
@@ -98,7 +99,12 @@ fn evaluate(inputs: &[Term], output: Option<&Term>, operands: &[Tensor], dtype: 
     for (term, operand) in inputs.iter().zip(operands) {
         let (shape, letters) = (operand.shape()?, String::from_iter(&term.letters));
         let spare = shape.len().checked_sub(term.letters.len()).filter(|&spare| spare == 0 || term.dots.is_some());
-        let spare = spare.ok_or_else(|| err!(Shape, "the letters {letters:?} do not fit shape {shape:?}"))?;
+        let spare = spare.ok_or_else(|| {
+            err!(
+                Shape,
+                "the letters {letters:?} do not fit shape {shape:?}; give one for each axis, or a `...` for the rest"
+            )
+        })?;
         factors.push(Factor { tensor: operand.cast(dtype)?, labels: term.labels(spare) });
         dotted = dotted.max(spare);
     }
@@ -155,7 +161,11 @@ fn lengths(factors: &[Factor]) -> Result<Vec<(Label, usize)>> {
             match lens.iter_mut().find(|entry| entry.0 == label) {
                 Some((_, known)) if *known == 1 => *known = len,
                 Some(&mut (_, known)) => {
-                    ensure!(len == known || len == 1, Shape, "{name:?} has lengths {known} and {len}");
+                    ensure!(
+                        len == known || len == 1,
+                        Shape,
+                        "{name:?} has lengths {known} and {len}; they must be equal, or 1"
+                    );
                 }
                 None => lens.push((label, len)),
             }

@@ -95,12 +95,14 @@ impl Tensor {
         call("pow", || match exponent.argument() {
             Argument::Scalar(number) if number.to_f64() == 2.0 => self.cast(number.promote(self.dtype()))?.square(),
             exponent => {
-                let is_negative = matches!(exponent, Argument::Scalar(Number::Integer(..0)));
-                ensure!(
-                    self.dtype().is_float() || !is_negative,
-                    InvalidArgument,
-                    "integers have no negative powers; cast to a float"
-                );
+                if let Argument::Scalar(Number::Integer(power @ ..0)) = exponent {
+                    let dtype = self.dtype();
+                    ensure!(
+                        dtype.is_float(),
+                        InvalidArgument,
+                        "{dtype} has no negative powers, such as {power}; cast to a float"
+                    );
+                }
                 map("pow", MapOp::Pow, [Argument::Tensor(self), exponent])
             }
         })

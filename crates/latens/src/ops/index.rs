@@ -1,6 +1,5 @@
 //! Picking elements by index.
 
-use crate::record::Guard;
 use latens_ir::layout::{MAX_RANK, broadcast_shapes};
 use latens_ir::{MapOp, Primitive, ensure, err};
 
@@ -9,7 +8,7 @@ use super::reduce::accumulator;
 use super::search::search;
 use super::sort::sort_keys;
 use crate::grad;
-use crate::record::{Apply, op, with_axis};
+use crate::record::{Apply, Guard, op, with_axis};
 use crate::{Axis, DType, Keep, Result, Side, Tensor};
 
 /// Indexing by tensors. A negative index counts from the end. Indices are checked on the device,
@@ -99,7 +98,7 @@ impl Tensor {
                 ensure!(
                     given.len() == 1 || given.len() == shape.len(),
                     Shape,
-                    "an index of shape {given:?} does not fit shape {shape:?}"
+                    "an index of shape {given:?} does not fit shape {shape:?}; give it one axis, or as many"
                 );
                 let rule = |inputs: &[&Tensor], _: &[Tensor]| {
                     let index = inputs[1].clone();
@@ -168,7 +167,11 @@ fn checked<T>(index: &Tensor, axis: usize, len: usize, record: impl FnOnce(Guard
 pub fn gather(x: &Tensor, index: &Tensor, axis: usize, guard: Option<Guard>) -> Result<Tensor> {
     let (shape, given) = (x.shape()?, index.shape()?);
     let fits = shape.len() == given.len() && broadcast_shapes(&with_axis(shape, axis, 1), given).is_ok();
-    ensure!(fits, Shape, "an index of shape {given:?} does not fit shape {shape:?} along axis {axis}");
+    ensure!(
+        fits,
+        Shape,
+        "an index of shape {given:?} does not fit shape {shape:?} along axis {axis}; their other axes must broadcast"
+    );
     // A bad index picks the first element, so there must be one.
     let x = if shape[axis] == 0 { &x.sum(Keep(axis))?.cast(x.dtype())? } else { x };
     guard.into_iter().fold(Apply::new(Primitive::Gather(axis as u8), x.dtype()), Apply::guarded).on(&[x, index])

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use latens_ir::layout::{MAX_ELEMENTS, check_shape};
-use latens_ir::{Number, ensure, err};
+use latens_ir::{Number, ensure};
 use latens_runtime::Value;
 
 use super::map::encode;
+use super::view::{matrix_shape, vector_len};
 use crate::args::into_bytes;
 use crate::record::{Home, Source, call, op, op_many, try_array, with_axis};
 use crate::{DType, Device, Element, Result, Scalar, Tensor, TensorData};
@@ -98,7 +99,11 @@ impl Tensor {
         let (start, end, step) = (start.to_number(), end.to_number(), step.to_number());
         call("arange_step", || {
             let finite = [start, end, step].iter().all(|number| number.to_f64().is_finite());
-            ensure!(finite && step.to_f64() != 0.0, InvalidArgument, "cannot count from {start} to {end} by {step}");
+            ensure!(
+                finite && step.to_f64() != 0.0,
+                InvalidArgument,
+                "cannot count from {start} to {end} by {step}; all must be finite, and the step not 0"
+            );
             let whole = |number: Number| number.to_integer().and_then(|integer| i64::try_from(integer).ok());
             let count = match (whole(start), whole(end), whole(step)) {
                 (Some(start), Some(end), Some(step)) => {
@@ -111,7 +116,11 @@ impl Tensor {
             let (count, exact) = (count as usize, whole(start).zip(whole(step)).filter(|_| whole(end).is_some()));
             let positions = iota(&[count], device)?;
             let Some((start, step)) = exact else {
-                ensure!(dtype.is_float(), InvalidArgument, "{dtype} cannot count from {start} to {end} by {step}");
+                ensure!(
+                    dtype.is_float(),
+                    InvalidArgument,
+                    "{dtype} cannot count from {start} to {end} by {step}; use a float dtype"
+                );
                 return (positions.cast(DType::F64)? * step.to_f64() + start.to_f64()).cast(dtype);
             };
             for at in [0, count.saturating_sub(1)].into_iter().filter(|_| count > 0) {
@@ -146,7 +155,11 @@ impl Tensor {
         let (start, end) = (start.to_number().to_f64(), end.to_number().to_f64());
         call("linspace", || {
             ensure!(dtype.is_float(), DType, "evenly spaced values need a float dtype, not {dtype}");
-            ensure!((end - start).is_finite(), InvalidArgument, "cannot space values from {start} to {end}");
+            ensure!(
+                (end - start).is_finite(),
+                InvalidArgument,
+                "cannot space values from {start} to {end}; the distance must be finite"
+            );
             let (positions, last) = (iota(&[count], device)?, count.saturating_sub(1).max(1));
             positions
                 .eq(last)?
@@ -163,7 +176,7 @@ impl Tensor {
         }
         op_many("meshgrid", &vectors, Ok(vectors.map(Tensor::dtype)), move |vectors| {
             let axis = |at: usize| if indexing == Indexing::Cartesian && N > 1 && at < 2 { 1 - at } else { at };
-            let shape = (0..N).map(|at| Ok(vectors[axis(at)].dims::<1>()?[0])).collect::<Result<Vec<_>>>()?;
+            let shape = (0..N).map(|at| vector_len(&vectors[axis(at)])).collect::<Result<Vec<_>>>()?;
             try_array(|at| vectors[at].reshaped(&with_axis(&[1; N], axis(at), shape[axis(at)]))?.broadcast_to(&shape))
         })
     }
@@ -181,8 +194,7 @@ impl Tensor {
     }
 
     fn diagonals(&self) -> Result<Tensor> {
-        let shape = self.shape()?;
-        let [.., rows, columns] = *shape else { return Err(err!(Shape, "shape {shape:?} is no matrix")) };
+        let (shape, (_, rows, columns)) = (self.shape()?, matrix_shape(self)?);
         // Views of positions cost a kernel nothing, where a mask would have to be stored and read.
         let spread = |axis: &[usize]| iota(axis, self)?.broadcast_to(shape);
         Ok(spread(&[columns])? - spread(&[rows, 1])?)

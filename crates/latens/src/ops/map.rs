@@ -105,7 +105,9 @@ fn compute_dtype(op: MapOp, arguments: &[Argument]) -> Result<DType> {
 /// The bits of a scalar as a `dtype`.
 #[inline]
 pub fn encode(number: Number, dtype: DType) -> Result<u64> {
-    number.encode(dtype).ok_or_else(|| err!(InvalidArgument, "{dtype} cannot hold the scalar {number}"))
+    number
+        .encode(dtype)
+        .ok_or_else(|| err!(InvalidArgument, "{dtype} cannot hold the scalar {number}; use a dtype that can"))
 }
 
 impl<'a> Argument<'a> {

@@ -27,3 +27,4 @@ pub(crate) use reduce::{fold, wide_float};
 pub use search::Side;
 pub(crate) use search::search;
 pub use selection::Unique;
+pub(crate) use view::matrix_shape;

@@ -1,7 +1,7 @@
 //! Products of vectors and matrices.
 
 use latens_ir::layout::{broadcast_shapes, check_shape, numel};
-use latens_ir::{Dims, Primitive, ReduceOp, ensure};
+use latens_ir::{Dims, Primitive, ReduceOp, ensure, err};
 
 use crate::record::{Apply, op};
 use crate::{Axes, Axis, DType, Result, Tensor};
@@ -42,7 +42,7 @@ impl Tensor {
             ensure!(
                 left.len() == 1 && left == right,
                 Shape,
-                "shapes {left:?} and {right:?} are not vectors of one length"
+                "shapes {left:?} and {right:?} are not vectors of one length; see matmul and vecdot"
             );
             dot_last_axis(a, b, dtype)
         })
@@ -58,9 +58,10 @@ impl Tensor {
             ensure!(
                 left.shape()?.last() == right.shape()?.last(),
                 Shape,
-                "shapes {:?} and {:?} differ along that axis",
+                "shapes {:?} and {:?} differ along axis {}",
                 a.shape()?,
-                b.shape()?
+                b.shape()?,
+                axis.0
             );
             dot_last_axis(&left, &right, dtype)
         })
@@ -77,7 +78,11 @@ impl Tensor {
                 x.shape().map(|shape| axes.iter().map(|&axis| shape[axis]).collect::<Dims>())
             };
             let (summed, other_summed) = (lens(a, &axes)?, lens(b, &other_axes)?);
-            ensure!(summed == other_summed, Shape, "the paired axes have lengths {summed:?} and {other_summed:?}");
+            ensure!(
+                summed == other_summed,
+                Shape,
+                "the paired axes have lengths {summed:?} and {other_summed:?}; they must be equal"
+            );
             let rest = |x: &Tensor, axes: &[usize]| {
                 x.ndim().map(|rank| (0..rank).filter(|axis| !axes.contains(axis)).collect::<Dims>())
             };
@@ -127,7 +132,8 @@ impl Product {
             left.zip(right).filter(|(left, right)| left.2 == right.1).and_then(|((left, m, k), (right, _, n))| {
                 Some(Product { batch: broadcast_shapes(left, right).ok()?, m, n, k })
             });
-        fit.ok_or_else(|| latens_ir::err!(Shape, "shapes {a:?} and {b:?} cannot be multiplied as matrices"))
+        let advice = "they must be like [.., m, k] and [.., k, n], or [k] on either side";
+        fit.ok_or_else(|| err!(Shape, "shapes {a:?} and {b:?} cannot be multiplied as matrices; {advice}"))
     }
 
     /// Both sides as rows along a last axis that they share.

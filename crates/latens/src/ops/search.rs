@@ -1,8 +1,8 @@
 //! Binary search. It is a fixed number of gathers, which fuse into one kernel.
 
-use latens_ir::ensure;
 use latens_ir::layout::broadcast_shapes;
 
+use super::view::vector_len;
 use crate::record::{Source, op, with_axis};
 use crate::{DType, Result, Tensor};
 
@@ -22,7 +22,7 @@ impl Tensor {
     #[track_caller]
     pub fn searchsorted(&self, values: &Tensor, side: Side) -> Result<Tensor> {
         op("searchsorted", [self, values], Ok(DType::I64), move |[sorted, values]| {
-            ensure!(sorted.ndim()? == 1, Shape, "shape {:?} is no vector", sorted.shape()?);
+            vector_len(sorted)?;
             let dtype = sorted.dtype().promote(values.dtype());
             let key = |x: &Tensor| x.cast(dtype)?.rising_key();
             search(&key(sorted)?, &key(&values.flatten()?)?, side)?.reshaped(values.shape()?)

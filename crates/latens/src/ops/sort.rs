@@ -59,7 +59,11 @@ impl Tensor {
         let results = op_many("top_k", &[self], Ok([self.dtype(), DType::I64]), move |inputs| {
             let (x, axis) = (&inputs[0], axis.among(inputs[0].ndim()?)?);
             let len = x.shape()?[axis];
-            ensure!(k <= len, InvalidArgument, "axis {axis} of length {len} has no {k} largest elements");
+            ensure!(
+                k <= len,
+                InvalidArgument,
+                "axis {axis} of length {len} has no {k} largest elements; ask for {len} or fewer"
+            );
             let rows = x.moveaxis(axis, -1)?;
             let indices = rows.largest(k)?;
             Ok([rows.pick(&indices)?.moveaxis(-1, axis)?, indices.moveaxis(-1, axis)?])

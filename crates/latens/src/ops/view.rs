@@ -3,7 +3,7 @@
 use latens_ir::layout::{MAX_RANK, broadcast_shapes, check_shape};
 use latens_ir::{Dims, MapOp, Primitive, ensure, err};
 
-use crate::args::{AxisNumber, ShapeSource, resolve_shape, select_region};
+use crate::args::{ShapeSource, resolve_shape, select_region};
 use crate::record::{Apply, View, admit, call, defer, op, op_many, try_array};
 use crate::{Axes, Axis, DType, Device, NewShape, Result, SliceItem, Tensor};
 
@@ -42,7 +42,10 @@ impl Tensor {
     /// Swaps the last two axes.
     #[track_caller]
     pub fn matrix_transpose(&self) -> Result<Tensor> {
-        call("matrix_transpose", || self.transpose(-2, -1))
+        op("matrix_transpose", [self], Ok(self.dtype()), |[x]| {
+            let first = matrix_shape(x)?.0.len();
+            x.view(View::Permute((0..first).chain([first + 1, first]).collect()))
+        })
     }
 
     /// Reorders the axes: axis `i` of the result is axis `order[i]`.
@@ -51,7 +54,11 @@ impl Tensor {
         let order = order.list();
         op("permute", [self], Ok(self.dtype()), move |[x]| {
             let (shape, order) = (x.shape()?, order.among(x.ndim()?)?);
-            ensure!(order.len() == shape.len(), Shape, "{order:?} is no order of the axes of shape {shape:?}");
+            ensure!(
+                order.len() == shape.len(),
+                Shape,
+                "{order:?} is no order of the axes of shape {shape:?}; name each once"
+            );
             x.view(View::Permute(order))
         })
     }
@@ -62,7 +69,11 @@ impl Tensor {
         let (from, to) = (from.list(), to.list());
         op("moveaxis", [self], Ok(self.dtype()), move |[x]| {
             let (rank, from, to) = (x.ndim()?, from.among(x.ndim()?)?, to.among(x.ndim()?)?);
-            ensure!(from.len() == to.len(), Shape, "axes {from:?} cannot move to places {to:?}");
+            ensure!(
+                from.len() == to.len(),
+                Shape,
+                "axes {from:?} cannot move to places {to:?}; give one place for each"
+            );
             let mut rest = (0..rank).filter(|axis| !from.contains(axis));
             let source = |place| to.iter().position(|&other| other == place).map(|at| from[at]).or_else(|| rest.next());
             x.permute((0..rank).filter_map(source).collect::<Vec<_>>())
@@ -106,7 +117,7 @@ impl Tensor {
     #[track_caller]
     pub fn diagonal(&self) -> Result<Tensor> {
         op("diagonal", [self], Ok(self.dtype()), |[x]| {
-            let first = AxisNumber(-2).among(x.ndim()?)?;
+            let first = matrix_shape(x)?.0.len();
             x.view(View::Diagonal(first, first + 1))
         })
     }
@@ -136,18 +147,22 @@ impl Tensor {
         op_many("split", &[self], Ok([self.dtype(); N]), move |inputs| {
             let (x, axis) = (&inputs[0], axis.among(inputs[0].ndim()?)?);
             let len = x.shape()?[axis];
-            ensure!(N > 0 && len.is_multiple_of(N), Shape, "axis {axis} of length {len} has no {N} equal parts");
+            ensure!(
+                N > 0 && len.is_multiple_of(N),
+                Shape,
+                "axis {axis} of length {len} has no {N} equal parts; use slice for unequal ones"
+            );
             try_array(|part| x.narrow(axis, part * len / N, len / N))
         })
     }
 
-    /// The tensors at each index of `axis`, at most 2^20. This waits as [`shape`](Self::shape) does.
+    /// The tensors at each index of `axis`. This waits as [`shape`](Self::shape) does.
     #[track_caller]
     pub fn unstack(&self, axis: impl Axis) -> Result<Vec<Tensor>> {
         call("unstack", || {
             let axis = axis.number().among(self.ndim()?)?;
             let len = self.shape()?[axis];
-            ensure!(len <= 1 << 20, Shape, "an axis of {len} is past the limit of 2^20 tensors");
+            ensure!(len <= 1 << 20, Shape, "an axis of {len} is past the limit of 2^20 tensors; use slice");
             (0..len).map(|at| self.narrow(axis, at, 1)?.squeeze(axis)).collect()
         })
     }
@@ -213,7 +228,7 @@ impl Tensor {
 
     fn reshape_by(&self, lengths: &Tensor) -> Result<Tensor> {
         admit(&[self, lengths])?;
-        ensure!(lengths.dtype() != DType::Bool, DType, "a shape cannot be given as bools");
+        ensure!(lengths.dtype() != DType::Bool, DType, "a shape cannot be given as bools; cast them to integers");
         let check = |shape: &[usize]| {
             let is_list = matches!(shape, [] | [0..=MAX_RANK]);
             ensure!(is_list, Shape, "a tensor of shape {shape:?} is no list of up to {MAX_RANK} lengths");
@@ -222,10 +237,27 @@ impl Tensor {
         lengths.known_shape().map_or(Ok(()), check)?;
         let mut results = defer(&[self], &[lengths], &[self.dtype()], move |inputs, arrays| {
             check(&arrays[0].shape)?;
-            let whole = |len: latens_ir::Number| len.to_integer().ok_or_else(|| err!(Shape, "{len} is no length"));
+            let whole = |len: latens_ir::Number| {
+                len.to_integer().ok_or_else(|| err!(Shape, "{len} is no length; each must be a whole number"))
+            };
             let lengths = arrays[0].numbers().map(whole).collect::<Result<Vec<_>>>()?;
             Ok(vec![inputs[0].reshaped(&resolve_shape(inputs[0].shape()?, &lengths)?)?])
         })?;
         Ok(results.swap_remove(0))
+    }
+}
+
+/// The leading axes, the rows and the columns.
+pub fn matrix_shape(a: &Tensor) -> Result<(&[usize], usize, usize)> {
+    match a.shape()? {
+        [batch @ .., rows, columns] => Ok((batch, *rows, *columns)),
+        shape => Err(err!(Shape, "shape {shape:?} is no matrix, nor a stack of them; it needs 2 axes or more")),
+    }
+}
+
+pub fn vector_len(x: &Tensor) -> Result<usize> {
+    match x.shape()? {
+        [len] => Ok(*len),
+        shape => Err(err!(Shape, "shape {shape:?} is no vector; flatten it first")),
     }
 }

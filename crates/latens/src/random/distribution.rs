@@ -60,7 +60,9 @@ impl Distribution {
         Ok(match self {
             Self::Uniform { low, high } => {
                 holds(low.abs().max(high.abs()))?;
-                uniform(low, high, dtype).ok_or_else(|| err!(InvalidArgument, "no {dtype} lies in [{low}, {high})"))?
+                uniform(low, high, dtype).ok_or_else(|| {
+                    err!(InvalidArgument, "no {dtype} lies in [{low:?}, {high:?}); widen the range or the dtype")
+                })?
             }
             Self::Normal { mean, std } => {
                 holds(mean.abs() + tail * std)?;
@@ -68,7 +70,11 @@ impl Distribution {
             }
             Self::LogNormal { mean, std } => {
                 let reach = (mean.abs() + tail * std) * LOG2_E;
-                ensure!(reach <= largest(wide), InvalidArgument, "{self:?} overflows {wide}");
+                ensure!(
+                    reach <= largest(wide),
+                    InvalidArgument,
+                    "{self:?} overflows {wide}; its mean and std are those of the logarithm"
+                );
                 Box::new(move |field| {
                     let power = fma(&field.normal(wide)?, std * LOG2_E, mean * LOG2_E)?;
                     with_literals(|| exp2(&power, reach))?.cast(dtype)

@@ -16,14 +16,13 @@ mod draw;
 mod exact;
 mod multinomial;
 
-use crate::record::Guard;
 use latens_ir::{MapOp, Primitive, ensure, err};
 
 pub use self::distribution::Distribution;
 use self::draw::Draw;
 pub(crate) use self::exact::{format_of, from_bits, to_bits};
 pub use self::multinomial::Replacement;
-use crate::record::{Apply, call, op, op_many};
+use crate::record::{Apply, Guard, call, op, op_many};
 use crate::shard::{Mesh, Placement};
 use crate::{DType, Device, Result, Tensor};
 
@@ -56,12 +55,15 @@ impl Rng {
     }
 
     /// The generator that had this [`state`](Self::state).
+    #[track_caller]
     pub fn from_state(state: impl AsRef<[i64]>) -> Result<Rng> {
-        match *state.as_ref() {
+        call("from_state", || match *state.as_ref() {
             [STATE_VERSION, key, draws] => Ok(Rng { key: key.cast_unsigned(), draws: draws.cast_unsigned() }),
             [version, _, _] => Err(err!(InvalidArgument, "this Rng state has version {version}, not {STATE_VERSION}")),
-            ref other => Err(err!(InvalidArgument, "an Rng state has 3 numbers, not {}", other.len())),
-        }
+            ref other => {
+                Err(err!(InvalidArgument, "an Rng state has 3 numbers, not {}; Rng::state gives them", other.len()))
+            }
+        })
     }
 
     /// A tensor of independent values of `distribution`.

@@ -1,7 +1,6 @@
 //! Draws from weighted categories. Float sums differ between devices, so it uses only maxima and
 //! integer sums.
 
-use crate::record::Guard;
 use latens_ir::layout::numel;
 use latens_ir::{MapOp, Primitive, ensure, err};
 
@@ -9,7 +8,7 @@ use super::draw::{Draw, log_of_uniform, word_type};
 use super::exact::{format_of, from_bits, to_bits};
 use crate::args::Argument;
 use crate::ops::{float_limits, iota, search, with_literals};
-use crate::record::Apply;
+use crate::record::{Apply, Guard};
 use crate::{DType, Keep, Result, Side, Tensor};
 
 /// For a few draws from many categories, a block of this many is drawn first.
