@@ -65,6 +65,11 @@ impl DType {
     }
 
     /// The dtype of an op on both, as in PyTorch's `promote_types`. `I32` with `U32` gives `I64`.
+    ///
+    /// ```
+    /// # use latens_ir::DType;
+    /// assert_eq!(DType::I64.promote(DType::F16), DType::F16);
+    /// ```
     pub fn promote(self, other: DType) -> DType {
         match (self, other) {
             (Self::I32, Self::U32) | (Self::U32, Self::I32) => Self::I64,
@@ -114,6 +119,7 @@ impl DType {
     }
 }
 
+/// Prints the Rust type, such as `f32`.
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(["bool", "u8", "i32", "u32", "i64", "f16", "bf16", "f32", "f64"][*self as usize])

@@ -68,6 +68,12 @@ enum Detail {
 
 impl Error {
     /// An error with a message.
+    ///
+    /// ```
+    /// # use latens_ir::{Error, ErrorKind};
+    /// let error = Error::new(ErrorKind::Shape, "the batch is empty");
+    /// assert_eq!((error.kind(), error.to_string().as_str()), (ErrorKind::Shape, "the batch is empty"));
+    /// ```
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
         Self::direct(kind, Detail::Message(message.into()), None)
     }

@@ -40,12 +40,30 @@ impl Tensor {
     }
 
     /// The elements in row-major order. `T` must be the dtype.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([[1, 2], [3, 4]], &device)?;
+    /// assert_eq!(x.to_vec::<i32>()?, [1, 2, 3, 4]);
+    /// assert_eq!(x.cast(DType::F64)?.to_vec::<f64>()?, [1.0, 2.0, 3.0, 4.0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         call("to_vec", || elements(&self.holding::<T>()?.whole()?.fetch()?.wait()?))
     }
 
     /// The elements as an `ndarray` array. `T` must be the dtype.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let array = latens::ndarray::array![[1, 2], [3, 4]];
+    /// let x = Tensor::new(&array, &device)?;
+    /// assert_eq!(x.transpose(0, 1)?.to_ndarray::<i32>()?, array.t().into_dyn());
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         call("to_ndarray", || {
@@ -56,6 +74,20 @@ impl Tensor {
 
     /// As [`to_vec`](Self::to_vec), without blocking. The read is submitted at the call, and any
     /// executor can await the future.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// # let task = async {
+    /// let x = Tensor::new([1.0, 4.0], &device)?;
+    /// let roots = x.sqrt()?.to_vec_async::<f64>(); // already under way
+    /// assert_eq!(roots.await?, [1.0, 2.0]);
+    /// # latens::Result::<()>::Ok(()) };
+    /// # let mut task = std::pin::pin!(task);
+    /// # let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    /// # while task.as_mut().poll(&mut context)?.is_pending() { std::thread::yield_now() }
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn to_vec_async<T: Element>(&self) -> impl Future<Output = Result<Vec<T>>> + Send + 'static + use<T> {
         let submitted = call("to_vec_async", || self.holding::<T>()?.whole()?.fetch_then(|arrival| elements(&arrival)));

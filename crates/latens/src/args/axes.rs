@@ -13,7 +13,7 @@ pub trait Axis: sealed::Axis {}
 pub trait Axes: sealed::Axes {}
 
 /// Keeps the reduced axes, with length 1: `x.sum(Keep(-1))`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Keep<A>(pub A);
 
 /// An axis that has not been checked against a shape.

@@ -47,7 +47,7 @@ macro_rules! s {
 }
 
 /// One item of [`s!`](crate::s). A `Vec` of these serves where the items are not known in advance.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SliceItem {
     /// One index.

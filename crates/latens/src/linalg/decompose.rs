@@ -68,6 +68,15 @@ impl Tensor {
     }
 
     /// The reduced QR decomposition, by Householder reflections.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let a = Tensor::new([[3.0, 0.0], [4.0, 5.0]], &device)?;
+    /// let qr = a.qr()?;
+    /// assert!(qr.q.matmul(&qr.r)?.allclose(&a, 0.0, 1e-12)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn qr(&self) -> Result<Qr> {
         let [q, r] = op_many("qr", &[self], Ok([self.dtype().or_float(); 2]), |inputs| {
@@ -80,6 +89,15 @@ impl Tensor {
     }
 
     /// The reduced singular value decomposition.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let a = Tensor::new([[3.0, 0.0], [4.0, 5.0]], &device)?;
+    /// let svd = a.svd()?;
+    /// assert!((svd.u * svd.s).matmul(&svd.vh)?.allclose(&a, 0.0, 1e-12)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn svd(&self) -> Result<Svd> {
         let [u, s, vh] = op_many("svd", &[self], Ok([self.dtype().or_float(); 3]), |inputs| {
@@ -94,6 +112,14 @@ impl Tensor {
     }
 
     /// The eigenvalues and eigenvectors of a symmetric matrix. Only its lower triangle is read.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let eigh = Tensor::new([[2.0, 1.0], [1.0, 2.0]], &device)?.eigh()?;
+    /// assert!(eigh.eigenvalues.allclose(Tensor::new([1.0, 3.0], &device)?, 0.0, 1e-12)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn eigh(&self) -> Result<Eigh> {
         let [eigenvalues, eigenvectors] = op_many("eigh", &[self], Ok([self.dtype().or_float(); 2]), |inputs| {

@@ -30,7 +30,7 @@ pub struct Polar {
 }
 
 /// How U is computed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PolarMethod {
     /// The fastest at full accuracy: a scaled Newton-Schulz iteration, which stops once it has converged.
@@ -43,7 +43,7 @@ pub enum PolarMethod {
 }
 
 /// The choices of [`Tensor::polar_with`].
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PolarOptions {
     /// See [`PolarMethod`].
@@ -58,6 +58,7 @@ impl PolarOptions {
     }
 }
 
+/// The polar decomposition.
 impl Tensor {
     /// The polar decomposition, for a matrix of any shape, rank and scale. U is the matrix with
     /// orthonormal columns that is nearest to it. See [`linalg`](crate::linalg) for stacks and failures.
@@ -76,6 +77,17 @@ impl Tensor {
     }
 
     /// As [`polar`](Self::polar), with a choice of method.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// use latens::linalg::{PolarMethod, PolarOptions};
+    ///
+    /// let a = Tensor::new([[3.0, 0.0], [4.0, 5.0]], &device)?;
+    /// let polar = a.polar_with(PolarOptions::default().method(PolarMethod::Qdwh))?;
+    /// assert!(polar.u.matmul(&polar.h)?.allclose(&a, 0.0, 1e-12)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn polar_with(&self, options: PolarOptions) -> Result<Polar> {
         let dtypes = Ok([self.dtype().or_float(); 2]);

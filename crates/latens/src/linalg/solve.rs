@@ -15,7 +15,7 @@ use crate::{DType, Keep, Result, Tensor};
 const HEADROOM: f64 = 65536.0;
 
 /// The half of a matrix that is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Triangle {
     /// The diagonal and below.
@@ -134,6 +134,16 @@ impl Tensor {
 
     /// The least-squares solution of A x = b, for A of any shape and rank, by its SVD. As in NumPy,
     /// singular values up to ε max(m, n) times the largest count as zero.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// // The line through (0, 1), (1, 3) and (2, 5).
+    /// let a = Tensor::new([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], &device)?;
+    /// let fit = a.lstsq(&Tensor::new([1.0, 3.0, 5.0], &device)?)?;
+    /// assert!(fit.solution.allclose(Tensor::new([1.0, 2.0], &device)?, 0.0, 1e-12)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn lstsq(&self, b: &Tensor) -> Result<Lstsq> {
         let dtype = self.dtype().promote(b.dtype()).or_float();

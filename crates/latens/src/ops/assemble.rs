@@ -20,7 +20,7 @@ const LARGE: usize = 1 << 14;
 const MAX_PASSES: usize = 1 << 16;
 
 /// What [`Tensor::pad_with`] puts beyond the ends of `1 2 3`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PadMode {
     /// `1 1 | 1 2 3 | 3 3`
@@ -63,6 +63,14 @@ impl Tensor {
     }
 
     /// Joins tensors along an axis that they have.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (a, b) = (Tensor::new([1, 2], &device)?, Tensor::new([3, 4], &device)?);
+    /// assert_eq!(Tensor::concat([&a, &b], 0)?.to_vec::<i32>()?, [1, 2, 3, 4]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn concat(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.number();
@@ -91,6 +99,14 @@ impl Tensor {
     }
 
     /// Joins tensors of one shape along a new axis.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (a, b) = (Tensor::new([1, 2], &device)?, Tensor::new([3, 4], &device)?);
+    /// assert_eq!(Tensor::stack([a, b], -1)?.to_string(), "[[1 3]\n [2 4]]");
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.number();
@@ -110,6 +126,13 @@ impl Tensor {
     }
 
     /// Surrounds the tensor with `value`. `widths` has the counts before and after, for each axis.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([1, 2], &device)?.pad([(1, 2)], 0)?.to_vec::<i32>()?, [0, 1, 2, 0, 0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn pad(&self, widths: impl AsRef<[(usize, usize)]>, value: impl Scalar) -> Result<Tensor> {
         let (widths, value, dtype) = (widths.as_ref().to_vec(), value.to_number(), self.dtype());

@@ -122,6 +122,14 @@ impl Tensor {
     /// The elements as another dtype, converted as Rust's `as` does: floats round to nearest,
     /// integers wrap, and a float goes to an integer by truncating and saturating, with NaN as 0.
     /// Anything but zero is `true`.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([-1.9, 2.9, 300.0], &device)?;
+    /// assert_eq!(x.cast(DType::U8)?.to_vec::<u8>()?, [0, 2, 255]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         op("cast", [self], Ok(dtype), move |[x]| {

@@ -109,6 +109,13 @@ impl Tensor {
     }
 
     /// Limits the elements to `low..=high`. NaN stays, and `high` wins if the bounds cross.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([-5, 1, 5], &device)?.clip(0, 2)?.to_vec::<i32>()?, [0, 1, 2]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn clip(&self, low: impl Operand, high: impl Operand) -> Result<Tensor> {
         call("clip", || self.maximum(low)?.minimum(high))
@@ -167,6 +174,14 @@ impl Tensor {
     }
 
     /// Whether every element [`isclose`](Self::isclose). This waits for the answer.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([2.0, 3.0], &device)?;
+    /// assert!(x.sqrt()?.square()?.allclose(&x, 1e-12, 0.0)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn allclose(&self, other: impl Operand, rtol: f64, atol: f64) -> Result<bool> {
         call("allclose", || self.isclose(other, rtol, atol)?.all(..)?.item())

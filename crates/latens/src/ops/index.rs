@@ -64,6 +64,14 @@ impl Tensor {
     }
 
     /// Picks along `axis` at an index of the same rank. Their other axes broadcast.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([[2, 1], [3, 4]], &device)?;
+    /// assert_eq!(x.take_along_axis(&x.argsort(1)?, 1)?.to_vec::<i32>()?, [1, 2, 3, 4]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn take_along_axis(&self, index: &Tensor, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.number();
@@ -115,6 +123,13 @@ impl Tensor {
     }
 
     /// For these indices, a new last axis of `classes` that is 1 at the index and 0 elsewhere.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([2, 0], &device)?.one_hot(3, DType::U8)?.to_vec::<u8>()?, [0, 0, 1, 1, 0, 0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Tensor> {
         op("one_hot", [self], indexed_dtype(self, self).map(|_| dtype), move |[index]| {

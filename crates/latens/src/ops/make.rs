@@ -13,7 +13,7 @@ use crate::record::{Home, Source, call, op, op_many, try_array, with_axis};
 use crate::{DType, Device, Element, Result, Scalar, Tensor, TensorData};
 
 /// The order of a [`meshgrid`](Tensor::meshgrid)'s axes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Indexing {
     /// NumPy's `xy`: the first two vectors swap axes.
@@ -38,6 +38,14 @@ impl Tensor {
     }
 
     /// A tensor of `shape` with these elements, in row-major order.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], [2, 3], &device)?;
+    /// assert_eq!(x.to_string(), "[[1 2 3]\n [4 5 6]]");
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn from_vec<T: Element>(elements: Vec<T>, shape: impl AsRef<[usize]>, device: &Device) -> Result<Tensor> {
         call("from_vec", || Value::upload(&device.0, T::DTYPE, shape.as_ref(), into_bytes(elements)).map(Tensor::plain))
@@ -56,6 +64,14 @@ impl Tensor {
     }
 
     /// A tensor with `value` everywhere. A dtype that is no float must hold it exactly.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::full([2], 7, DType::U8, &device)?.to_vec::<u8>()?, [7, 7]);
+    /// assert!(Tensor::full([2], 0.5, DType::U8, &device).is_err());
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn full(shape: impl AsRef<[usize]>, value: impl Scalar, dtype: DType, device: &Device) -> Result<Tensor> {
         call("full", || fill(shape.as_ref(), value.to_number(), dtype, device))
@@ -81,6 +97,13 @@ impl Tensor {
     }
 
     /// The numbers of `range`, one apart.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::arange(2..5, DType::F32, &device)?.to_vec::<f32>()?, [2.0, 3.0, 4.0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn arange(range: Range<impl Scalar>, dtype: DType, device: &Device) -> Result<Tensor> {
         call("arange", || Tensor::arange_step(range.start, range.end, 1, dtype, device))
@@ -144,6 +167,13 @@ impl Tensor {
     }
 
     /// `count` evenly spaced floats from `start` to `end`, both included.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::linspace(0, 1, 3, DType::F64, &device)?.to_vec::<f64>()?, [0.0, 0.5, 1.0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn linspace(
         start: impl Scalar,
@@ -169,6 +199,15 @@ impl Tensor {
     }
 
     /// Each vector repeated to fill the grid that they span. The results are views.
+    ///
+    /// ```
+    /// # use latens::{Device, Indexing, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (across, down) = (Tensor::new([1, 2], &device)?, Tensor::new([10, 20], &device)?);
+    /// let [x, y] = Tensor::meshgrid([&across, &down], Indexing::Cartesian)?;
+    /// assert_eq!((x + y).to_vec::<i32>()?, [11, 12, 21, 22]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn meshgrid<const N: usize>(vectors: [&Tensor; N], indexing: Indexing) -> Result<[Tensor; N]> {
         if N == 0 {
@@ -182,6 +221,13 @@ impl Tensor {
     }
 
     /// Zeroes what is above diagonal `k` of the last two axes.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([[1, 2], [3, 4]], &device)?.tril(0)?.to_vec::<i32>()?, [1, 0, 3, 4]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn tril(&self, k: i64) -> Result<Tensor> {
         op("tril", [self], Ok(self.dtype()), move |[x]| x.diagonals()?.le(k)?.select(x, false))

@@ -34,6 +34,14 @@ impl Tensor {
     }
 
     /// The inner product of two vectors.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (a, b) = (Tensor::new([1, 2], &device)?, Tensor::new([3, 4], &device)?);
+    /// assert_eq!(a.dot(&b)?.item::<i32>()?, 11);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn dot(&self, other: &Tensor) -> Result<Tensor> {
         let dtype = self.dtype().promote(other.dtype());
@@ -69,6 +77,14 @@ impl Tensor {
 
     /// Sums products over `axes` of this tensor paired with `other_axes` of `other`. The result has
     /// this tensor's other axes, and then `other`'s.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (a, b) = (Tensor::ones([2, 3, 4], DType::F32, &device)?, Tensor::ones([4, 3, 5], DType::F32, &device)?);
+    /// assert_eq!(a.tensordot(&b, [1, 2], [1, 0])?.shape()?, [2, 5]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn tensordot(&self, other: &Tensor, axes: impl Axes, other_axes: impl Axes) -> Result<Tensor> {
         let (axes, other_axes) = (axes.list(), other_axes.list());

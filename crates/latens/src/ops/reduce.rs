@@ -44,6 +44,13 @@ impl Tensor {
     }
 
     /// The Euclidean norm: the root of the sum of squares. Integers and bools give `F32`.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([[3.0, 4.0], [0.0, 2.0]], &device)?.norm(-1)?.to_vec::<f64>()?, [5.0, 2.0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn norm(&self, axes: impl Axes) -> Result<Tensor> {
         let (axes, dtype) = (axes.list(), self.dtype().or_float());
@@ -89,6 +96,14 @@ impl Tensor {
     }
 
     /// The variance, dividing by the number of elements less `correction`: 1 for a sample's.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([1.0, 3.0], &device)?;
+    /// assert_eq!((x.var(..)?.item::<f64>()?, x.var_with(.., 1.0)?.item::<f64>()?), (1.0, 2.0));
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn var_with(&self, axes: impl Axes, correction: f64) -> Result<Tensor> {
         let (axes, dtype) = (axes.list(), self.dtype().or_float());
@@ -111,6 +126,13 @@ impl Tensor {
     }
 
     /// The running sum along `axis`. Integers and bools give `I64`.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([1, 2, 3], &device)?.cumsum(0)?.to_vec::<i64>()?, [1, 3, 6]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn cumsum(&self, axis: impl Axis) -> Result<Tensor> {
         self.scan("cumsum", ReduceOp::Sum, axis.number())

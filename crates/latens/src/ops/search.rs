@@ -7,7 +7,7 @@ use crate::record::{Source, op, with_axis};
 use crate::{DType, Result, Tensor};
 
 /// Where among its equals [`Tensor::searchsorted`] puts a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Side {
     /// Before them.
@@ -19,6 +19,14 @@ pub enum Side {
 /// Searching.
 impl Tensor {
     /// For this sorted vector, the `I64` index at which each of `values` would keep it sorted.
+    ///
+    /// ```
+    /// # use latens::{Device, Side, Tensor};
+    /// # let device = Device::auto()?;
+    /// let (sorted, values) = (Tensor::new([1, 3, 3, 7], &device)?, Tensor::new([3, 9], &device)?);
+    /// assert_eq!(sorted.searchsorted(&values, Side::Left)?.to_vec::<i64>()?, [1, 4]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn searchsorted(&self, values: &Tensor, side: Side) -> Result<Tensor> {
         op("searchsorted", [self, values], Ok(DType::I64), move |[sorted, values]| {

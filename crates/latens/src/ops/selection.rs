@@ -25,6 +25,13 @@ pub struct Unique {
 impl Tensor {
     /// The `I64` indices of the elements that are not zero, in row-major order: one row for each
     /// such element, and one column for each axis.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([[0, 5], [7, 0]], &device)?.nonzero()?.to_string(), "[[0 1]\n [1 0]]");
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn nonzero(&self) -> Result<Tensor> {
         op("nonzero", [self], Ok(DType::I64), |[x]| {
@@ -87,6 +94,14 @@ impl Tensor {
     }
 
     /// The distinct values, where they are and how many. A field that is dropped unread is not computed.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let unique = Tensor::new([7, 2, 7], &device)?.unique_all()?;
+    /// assert_eq!((unique.values.to_vec::<i32>()?, unique.counts.to_vec::<i64>()?), (vec![2, 7], vec![1, 2]));
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn unique_all(&self) -> Result<Unique> {
         let (dtype, index) = (self.dtype(), DType::I64);

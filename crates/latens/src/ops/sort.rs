@@ -20,6 +20,13 @@ enum Direction {
 /// Sorting. Every sort is stable. NaN counts as the largest value, and -0 as equal to 0.
 impl Tensor {
     /// The `I64` indices that sort along `axis`.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([30, 10, 20], &device)?.argsort(0)?.to_vec::<i64>()?, [1, 2, 0]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn argsort(&self, axis: impl Axis) -> Result<Tensor> {
         self.along_last("argsort", axis.number(), DType::I64, |x| x.order(Direction::Ascending))
@@ -73,6 +80,14 @@ impl Tensor {
 
     /// The `I64` index of the first largest element, or of the first NaN. Over several axes, or `..`,
     /// it counts through them in row-major order.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([[1, 5], [9, 2]], &device)?;
+    /// assert_eq!((x.argmax(1)?.to_vec::<i64>()?, x.argmax(..)?.item::<i64>()?), (vec![1, 0], 2));
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn argmax(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.list();

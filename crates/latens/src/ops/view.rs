@@ -49,6 +49,13 @@ impl Tensor {
     }
 
     /// Reorders the axes: axis `i` of the result is axis `order[i]`.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::zeros([2, 3, 4], DType::F32, &device)?.permute([2, 0, 1])?.shape()?, [4, 2, 3]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn permute(&self, order: impl Axes) -> Result<Tensor> {
         let order = order.list();
@@ -141,6 +148,14 @@ impl Tensor {
     }
 
     /// `N` equal parts along `axis`.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let [q, k, v] = Tensor::arange(0..6, DType::I32, &device)?.split(0)?;
+    /// assert_eq!((q * k + v).to_vec::<i32>()?, [4, 8]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn split<const N: usize>(&self, axis: impl Axis) -> Result<[Tensor; N]> {
         let axis = axis.number();
@@ -192,6 +207,13 @@ impl Tensor {
     }
 
     /// Repeats the tensor to fill `shape`, along new leading axes and axes of length 1.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// assert_eq!(Tensor::new([1, 2], &device)?.broadcast_to([2, 2])?.to_vec::<i32>()?, [1, 2, 1, 2]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
         let shape = Dims::from_slice(shape.as_ref());
@@ -217,6 +239,14 @@ impl Tensor {
     }
 
     /// A plain copy on `device`, or the tensor itself if it is there.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// let x = Tensor::new([1, 2], &Device::cpu()?)?.to_device(&device)?;
+    /// assert_eq!(x.device(), &device);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn to_device(&self, device: &Device) -> Result<Tensor> {
         call("to_device", || self.collected(device))

@@ -30,7 +30,7 @@ use crate::{DType, Device, Result, Tensor};
 const STATE_VERSION: i64 = 1;
 
 /// A counter-based generator (Philox 4x32-10). Each call that succeeds is one draw, whatever its size.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rng {
     key: u64,
     draws: u64,
@@ -55,6 +55,13 @@ impl Rng {
     }
 
     /// The generator that had this [`state`](Self::state).
+    ///
+    /// ```
+    /// # use latens::random::Rng;
+    /// let rng = Rng::new(7);
+    /// assert_eq!(Rng::from_state(rng.state())?, rng);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn from_state(state: impl AsRef<[i64]>) -> Result<Rng> {
         call("from_state", || match *state.as_ref() {
@@ -132,6 +139,14 @@ impl Rng {
 
     /// Zeroes each element of the float tensor `x` with probability `p`, and scales the others by
     /// 1 / (1 - p). Also returns the `Bool` mask of what was kept.
+    ///
+    /// ```
+    /// # use latens::{DType, Device, Tensor, random::Rng};
+    /// # let device = Device::auto()?;
+    /// let (out, kept) = Rng::new(7).dropout(&Tensor::ones([100], DType::F32, &device)?, 0.5)?;
+    /// assert!(out.allclose(kept.select(2.0, 0.0)?, 0.0, 0.0)?);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn dropout(&mut self, x: &Tensor, p: f64) -> Result<(Tensor, Tensor)> {
         self.draw("dropout", |draw| {
@@ -156,6 +171,15 @@ impl Rng {
     /// Draws `k` categories for each row of float `weights`, which need not sum to 1. The result is
     /// `I64`, with `k` in place of the last axis. A row with a negative, NaN or infinite weight, or
     /// with too few above 0, is a failure while running.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor, random::Replacement, random::Rng};
+    /// # let device = Device::auto()?;
+    /// let weights = Tensor::new([0.0, 3.0, 0.0, 1.0], &device)?;
+    /// let picks = Rng::new(7).multinomial(&weights, 2, Replacement::Without)?;
+    /// assert_eq!(picks.sort(0)?.to_vec::<i64>()?, [1, 3]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn multinomial(&mut self, weights: &Tensor, k: usize, replacement: Replacement) -> Result<Tensor> {
         self.draw("multinomial", |draw| {

@@ -15,7 +15,7 @@ use crate::{DType, Keep, Result, Side, Tensor};
 const BLOCK: usize = 256;
 
 /// Whether a category can be drawn again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Replacement {
     /// Every draw is from all of the categories.
