@@ -33,6 +33,7 @@ struct Options {
     dimensions: u16,
     /// The standard deviation of the noise on each of their coordinates
     #[arg(long, default_value_t = 0.01, conflicts_with = "source")]
+    #[arg(allow_negative_numbers = true, value_parser = deviation)]
     noise: f64,
     /// Make the target a mirror image
     #[arg(long, conflicts_with = "source")]
@@ -40,6 +41,11 @@ struct Options {
     /// The seed
     #[arg(long, default_value_t = 0, conflicts_with = "source")]
     seed: u64,
+}
+
+fn deviation(text: &str) -> Result<f64> {
+    let number = text.parse().ok().filter(|number| (0.0..=1e300).contains(number));
+    number.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "it must be a number from 0 to 1e300"))
 }
 
 fn main() -> Result<()> {
@@ -52,15 +58,20 @@ fn main() -> Result<()> {
         let message = format!("the source has shape {:?}, but the target {:?}", source.shape()?, target.shape()?);
         return Err(Error::new(ErrorKind::Shape, message));
     }
-    let (from, to) = (source.mean(0)?, target.mean(0)?);
-    let polar = (&source - &from).matrix_transpose()?.matmul(&(&target - &to))?.polar()?;
+    let ((from, source_spread), (to, target_spread)) = (centre(&source)?, centre(&target)?);
+    let polar = source_spread.matrix_transpose()?.matmul(&target_spread)?.polar()?;
     let is_reflection = polar.u.det()?.item::<f64>()? < 0.0;
     let turn = if is_reflection && !options.allow_reflection { turn_over(&polar.u, &polar.h)? } else { polar.u };
     let shift = to - from.matmul(&turn)?;
     let moved = source.matmul(&turn)? + &shift;
+    let (before, after) = (rmsd(&source, &target)?, rmsd(&moved, &target)?);
+    if !(before.is_finite() && after.is_finite()) {
+        return Err(Error::new(ErrorKind::InvalidArgument, "the distances overflow f64; scale both clouds down"));
+    }
 
     let [points, dimensions] = source.dims()?;
-    println!("{points} points in {dimensions} dimensions, on {device}\nmoved = source @\n{turn}\n+ {shift}");
+    let (points, dimensions) = (counted(points, "point"), counted(dimensions, "dimension"));
+    println!("{points} in {dimensions}, on {device}\nmoved = source @\n{turn}\n+ {shift}");
     match (is_reflection, options.allow_reflection) {
         (true, true) => println!("That is a reflection."),
         (true, false) => {
@@ -68,9 +79,32 @@ fn main() -> Result<()> {
         }
         (false, _) => {}
     }
-    let rmsd = |points: &Tensor| (points - &target).square()?.sum(1)?.mean(0)?.sqrt()?.item::<f64>();
-    println!("RMSD before {:.6e}\nRMSD after  {:.6e}", rmsd(&source)?, rmsd(&moved)?);
+    println!("RMSD before {before:.6e}\nRMSD after  {after:.6e}");
     options.out.map_or(Ok(()), |path| io::save_npy(path, &moved))
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The same points with coordinates near 1, whose products neither overflow nor vanish, and the power
+/// of two that they were divided by.
+fn near_one(points: &Tensor) -> Result<(Tensor, f64)> {
+    let largest = points.abs()?.max(..)?.item::<f64>()?;
+    let unit = largest.log2().floor().clamp(-1022.0, 1023.0).exp2();
+    Ok((points / unit, unit))
+}
+
+/// The mean, and the offsets from it at a scale of their own, which changes no rotation.
+fn centre(points: &Tensor) -> Result<(Tensor, Tensor)> {
+    let (points, unit) = near_one(points)?;
+    let mean = points.mean(0)?;
+    Ok((&mean * unit, near_one(&(points - mean))?.0))
+}
+
+fn rmsd(points: &Tensor, target: &Tensor) -> Result<f64> {
+    let (gaps, unit) = near_one(&(points - target))?;
+    Ok(gaps.square()?.sum(1)?.mean(0)?.sqrt()?.item::<f64>()? * unit)
 }
 
 /// U with the other sign of determinant: reflected along the direction in which H is weakest.

@@ -11,12 +11,13 @@ use latens::random::{Distribution::Integers, Rng};
 use latens::{Device, Error, ErrorKind, Result, Tensor};
 use system::System;
 
-const TRIALS: u64 = 3;
+const TRIALS: usize = 3;
 
 /// Solves A x = b by conjugate gradient, on the CPU and then on a GPU if there is one.
 ///
 /// Without --matrix, each of three trials draws M and x as integers in [-50, 50), and forms A = M Mᵀ and b = A x.
 /// Such an A can be nearly singular, so a small residual may leave x far from the one that was drawn.
+/// It exits with an error if a trial does not converge.
 #[derive(Parser)]
 #[command(name = "cg")]
 struct Options {
@@ -92,7 +93,7 @@ fn solve_files(matrix: &Path, rhs: &Path, devices: &[Device], options: &Options)
 
 fn solve_random(devices: &[Device], options: &Options) -> Result<()> {
     let n = options.size as usize;
-    let mut rng = Rng::new(options.seed);
+    let (mut rng, mut failures) = (Rng::new(options.seed), 0);
     for trial in 1..=TRIALS {
         println!("Trial {trial} of {TRIALS}, {n} unknowns");
         let mut draw =
@@ -102,9 +103,15 @@ fn solve_random(devices: &[Device], options: &Options) -> Result<()> {
         let a = m.matmul(&m.transpose(0, 1)?)?;
         let b = a.matmul(&answer)?;
         for device in devices {
-            let (x, _) = solve(&a, &b, device, options)?;
+            let (x, has_converged) = solve(&a, &b, device, options)?;
             println!(", distance from x {:.3e}", (x - &answer).norm(..)?.item::<f64>()?);
+            failures += usize::from(!has_converged);
         }
+    }
+    if failures > 0 {
+        let message =
+            format!("{failures} of {} solves did not converge; raise --max-iter or --tol", TRIALS * devices.len());
+        return Err(Error::new(ErrorKind::Linalg, message));
     }
     Ok(())
 }
