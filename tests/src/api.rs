@@ -1,14 +1,24 @@
 //! Making, asking about and reading tensors.
 
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::hash::Hash;
+
+use latens::linalg::{Eigh, Lstsq, Polar, PolarMethod, PolarOptions, Qr, Slogdet, Svd, Triangle};
 use latens::ndarray::{Array, ShapeBuilder, array, s};
+use latens::random::{Distribution, Replacement, Rng};
+use latens::shard::{Mesh, MeshStats, Placement, World};
 use latens::testing::pause;
-use latens::{DType, Element, ErrorKind, Keep, Result, Tensor, bf16, f16};
+use latens::{
+    AsyncError, AsyncLevel, DType, Device, Element, Error, ErrorKind, Indexing, Keep, PadMode, Result, Side, Stats,
+    Tensor, Unique, bf16, f16,
+};
 
 use crate::support::*;
 
 #[test]
 fn every_element_type_goes_there_and_back() -> Result<()> {
-    fn round_trip<T: Element + PartialEq + std::fmt::Debug>(pair: [T; 2]) -> Result<()> {
+    fn round_trip<T: Element + PartialEq + Debug>(pair: [T; 2]) -> Result<()> {
         let device = device();
         for len in [0, 1, 8, 9, 449, 70_000, 9_000_001] {
             let values: Vec<T> = (0..len).map(|at: usize| pair[at.count_ones() as usize % 2]).collect();
@@ -125,13 +135,25 @@ fn reshape_takes_every_form_of_shape() -> Result<()> {
 }
 
 #[test]
-fn shapes_past_the_limits_are_refused_at_the_call() -> Result<()> {
-    let device = device();
-    fails(Tensor::zeros([1; 33], DType::F32, &device), ErrorKind::Shape, &["32"]);
-    fails(Tensor::zeros([usize::MAX, 2, 0], DType::F32, &device), ErrorKind::Shape, &["overflows"]);
-    fails(Tensor::eye(1 << 21, DType::U8, &device), ErrorKind::OutOfMemory, &["2^40"]);
-    assert_eq!(Tensor::ones([1; 32], DType::F32, &device)?.sum(-1)?.item::<f32>()?, 1.0);
-    Ok(())
+fn public_types_have_the_common_traits() {
+    fn shared<T: Clone + Debug + Send + Sync + Unpin + 'static>() {}
+    fn key<T: Copy + Debug + Eq + Hash + Send + Sync>(values: [T; 2]) {
+        assert_eq!(HashSet::from([values[0], values[1], values[0]]).len(), 2);
+    }
+    shared::<(Tensor, Device, Stats, Unique, Error, AsyncError, Rng, Distribution)>();
+    shared::<(Polar, PolarOptions, Qr, Svd, Eigh, Lstsq, Slogdet, Mesh, MeshStats, World)>();
+    key([DType::U8, DType::I32]);
+    key([ErrorKind::Io, ErrorKind::Shape]);
+    key([AsyncLevel::Sync, AsyncLevel::Checked]);
+    key([Keep(0), Keep(1)]);
+    key(latens::s![0, ..]);
+    key([Indexing::Cartesian, Indexing::Matrix]);
+    key([PadMode::Edge, PadMode::Wrap]);
+    key([Side::Left, Side::Right]);
+    key([Replacement::With, Replacement::Without]);
+    key([Triangle::Lower, Triangle::Upper]);
+    key([PolarMethod::Auto, PolarMethod::Svd]);
+    key([Placement::Replicate, Placement::Shard(0)]);
 }
 
 /// The expected text is NumPy's.

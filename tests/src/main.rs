@@ -9,6 +9,7 @@ mod failures;
 mod files;
 mod fusion;
 mod gradients;
+mod hostile;
 mod inside;
 mod large_programs;
 mod levels;

@@ -52,8 +52,9 @@ fn long_chains_need_no_stack_whether_read_or_dropped() -> Result<()> {
             let device = device();
             device.set_drop_enabled(drop_enabled);
             let mut x = Tensor::zeros([16], DType::F32, &device)?;
-            for _ in 0..1_000_000 {
-                x += 1;
+            for step in 0..1_000_000 {
+                // A temporary reuses its node, and a borrowed tensor cannot.
+                x = if step < 500_000 { x + 1 } else { &x + 1 };
             }
             if is_read {
                 assert_eq!(x.to_vec::<f32>()?, [1e6; 16]);
@@ -68,22 +69,22 @@ fn long_chains_need_no_stack_whether_read_or_dropped() -> Result<()> {
 
 #[test]
 fn long_loops_with_changing_scalars_stop_compiling() -> Result<()> {
-    let device = device();
-    let (mut x, mut compiled) = (Tensor::zeros([100], DType::F64, &device)?, 0);
-    for k in 1..=2000 {
-        x += f64::from(k) / 1024.0;
-        assert_eq!(x.to_vec::<f64>()?[99], f64::from(k * (k + 1)) / 2048.0);
-        compiled = if k == 3 { device.stats().kernels_compiled } else { compiled };
-    }
-    assert_eq!(x.to_vec::<f64>()?, [1954.1015625; 100]);
-    assert!(compiled > 0 && device.stats().kernels_compiled == compiled && device.stats().plan_cache_hits >= 1997);
-    Ok(())
+    everywhere(|device| {
+        let (mut x, mut compiled) = (Tensor::zeros([100], DType::F64, device)?, 0);
+        for k in 1..=2000 {
+            x += f64::from(k) / 1024.0;
+            assert_eq!(x.to_vec::<f64>()?[99], f64::from(k * (k + 1)) / 2048.0);
+            compiled = if k == 3 { device.stats().kernels_compiled } else { compiled };
+        }
+        assert_eq!(x.to_vec::<f64>()?, [1954.1015625; 100]);
+        assert!(compiled > 0 && device.stats().kernels_compiled == compiled && device.stats().plan_cache_hits >= 1997);
+        Ok(())
+    })
 }
 
 #[test]
 fn long_sums_of_uploaded_tensors_are_right() -> Result<()> {
-    for len in [1, 20] {
-        let device = device();
+    for (len, device) in LEVELS.into_iter().flat_map(|level| [1, 20].map(|len| (len, at_level(level)))) {
         device.set_host_compute(false);
         let parts = (0..5000).map(|k| Tensor::new(vec![k; len], &device)).collect::<Result<Vec<_>>>()?;
         let sum = parts.into_iter().reduce(|sum, part| sum + part).unwrap();
@@ -129,22 +130,23 @@ fn adding_a_tensors_own_transpose_does_not_overwrite_it() -> Result<()> {
 
 #[test]
 fn readers_of_a_tensor_that_is_being_replaced_see_uniform_values() -> Result<()> {
-    let device = device();
-    let shared = Mutex::new(Tensor::full([64], 0, DType::I32, &device)?);
-    let read = || {
-        for _ in 0..200 {
-            let current = shared.lock().unwrap().clone();
-            let values = (current * 2).to_vec::<i32>().unwrap();
-            assert!(values[0] % 2 == 0 && values == [values[0]; 64], "{values:?}");
-        }
-    };
-    std::thread::scope(|scope| {
-        let readers = [(); 4].map(|()| scope.spawn(read));
-        for k in (1..).take_while(|_| readers.iter().any(|reader| !reader.is_finished())) {
-            *shared.lock().unwrap() = Tensor::full([64], k, DType::I32, &device)?;
-            std::thread::yield_now();
-        }
-        Ok(())
+    everywhere(|device| {
+        let shared = Mutex::new(Tensor::full([64], 0, DType::I32, device)?);
+        let read = || {
+            for _ in 0..200 {
+                let current = shared.lock().unwrap().clone();
+                let values = (current * 2).to_vec::<i32>().unwrap();
+                assert!(values[0] % 2 == 0 && values == [values[0]; 64], "{values:?}");
+            }
+        };
+        std::thread::scope(|scope| {
+            let readers = [(); 4].map(|()| scope.spawn(read));
+            for k in (1..).take_while(|_| readers.iter().any(|reader| !reader.is_finished())) {
+                *shared.lock().unwrap() = Tensor::full([64], k, DType::I32, device)?;
+                std::thread::yield_now();
+            }
+            Ok(())
+        })
     })
 }
 

@@ -4,6 +4,8 @@ use std::fmt::Debug;
 use std::process::{Command, Output};
 
 use latens::{AsyncLevel, DType, Device, Error, ErrorKind, Result, Tensor};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 
 pub const LEVELS: [AsyncLevel; 3] = [AsyncLevel::Sync, AsyncLevel::Checked, AsyncLevel::Deferred];
 pub const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
@@ -70,6 +72,15 @@ pub fn fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Er
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
     error
+}
+
+/// Runs `test` on the same `cases` values of `strategy` every time.
+#[track_caller]
+pub fn for_all<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
+    let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    if let Err(error) = TestRunner::new(config).run(&strategy, test) {
+        panic!("{error}");
+    }
 }
 
 /// The line that an error blames, which must be in the tests.

@@ -1,6 +1,7 @@
 //! Tensor files. NumPy and Python's safetensors wrote the fixtures, through `scripts/exchange_files.py`.
 
 mod damage;
+mod headers;
 mod loading;
 mod saving;
 

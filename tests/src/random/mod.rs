@@ -230,12 +230,14 @@ fn a_bad_probability_in_a_tensor_is_a_deferred_failure() -> Result<()> {
 
 #[test]
 fn a_uniform_never_reaches_its_upper_bound() -> Result<()> {
-    let (device, mut rng) = (device(), Rng::new(1));
-    let coarse = rng.sample(Uniform { low: 16_777_216.0, high: 16_777_220.0 }, [1 << 16], DType::F32, &device)?;
-    assert_eq!(coarse.unique()?.to_vec::<f32>()?, [16_777_216.0, 16_777_218.0]);
-    assert!((coarse.eq(16_777_216)?.mean(..)?.item::<f64>()? - 0.5).abs() < 0.01);
-    assert_eq!(rng.sample(UNIT, [1 << 16], DType::BF16, &device)?.max(..)?.item::<f64>()?, 1.0 - 1.0 / 256.0);
-    Ok(())
+    everywhere(|device| {
+        let mut rng = Rng::new(1);
+        let coarse = rng.sample(Uniform { low: 16_777_216.0, high: 16_777_220.0 }, [1 << 16], DType::F32, device)?;
+        assert_eq!(coarse.unique()?.to_vec::<f32>()?, [16_777_216.0, 16_777_218.0]);
+        assert!((coarse.eq(16_777_216)?.mean(..)?.item::<f64>()? - 0.5).abs() < 0.01);
+        assert_eq!(rng.sample(UNIT, [1 << 16], DType::BF16, device)?.max(..)?.item::<f64>()?, 1.0 - 1.0 / 256.0);
+        Ok(())
+    })
 }
 
 #[test]
@@ -255,19 +257,21 @@ fn long_draws_have_true_tails() -> Result<()> {
 
 #[test]
 fn a_dropped_mask_comes_back_the_same_and_each_step_has_a_new_one() -> Result<()> {
-    let (device, mut rng, mut seen) = (device(), Rng::new(1), Vec::new());
-    device.set_drop_enabled(true);
-    let x = Tensor::new(vec![3_f32; 1000], &device)?;
-    for _ in 0..5 {
-        let (out, mask) = rng.dropout(&x, 0.25)?;
-        let kept = mask.to_vec::<bool>()?;
-        out.drop_storage().and(mask.drop_storage())?;
-        assert!(out.to_vec::<f32>()?.into_iter().eq(kept.iter().map(|&kept| if kept { 4.0 } else { 0.0 })));
-        assert!(mask.to_vec::<bool>()? == kept && !seen.contains(&kept));
-        seen.push(kept);
-    }
-    assert!(device.stats().plan_cache_hits >= 4 && device.stats().recomputes >= 10);
-    Ok(())
+    everywhere(|device| {
+        let (mut rng, mut seen) = (Rng::new(1), Vec::new());
+        device.set_drop_enabled(true);
+        let x = Tensor::new(vec![3_f32; 1000], device)?;
+        for _ in 0..5 {
+            let (out, mask) = rng.dropout(&x, 0.25)?;
+            let kept = mask.to_vec::<bool>()?;
+            out.drop_storage().and(mask.drop_storage())?;
+            assert!(out.to_vec::<f32>()?.into_iter().eq(kept.iter().map(|&kept| if kept { 4.0 } else { 0.0 })));
+            assert!(mask.to_vec::<bool>()? == kept && !seen.contains(&kept));
+            seen.push(kept);
+        }
+        assert!(device.stats().plan_cache_hits >= 4 && device.stats().recomputes >= 10);
+        Ok(())
+    })
 }
 
 #[test]
