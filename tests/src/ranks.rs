@@ -8,12 +8,12 @@ mod solver;
 #[allow(dead_code)]
 mod support;
 
-use std::process::Command;
-use std::time::Duration;
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
 
 use latens::shard::{Mesh, Placement::*, World};
 use latens::testing::{pause, simulate_error};
-use latens::{DType, ErrorKind, Result, Tensor};
+use latens::{AsyncLevel, DType, ErrorKind, Result, Tensor};
 
 use crate::anywhere::replicated;
 use crate::support::*;
@@ -21,14 +21,26 @@ use crate::support::*;
 const LOOPBACK: &str = "--oversubscribe --allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,tcp \
                         --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo --timeout 240";
 
+/// Half of the time-out that the ranks start with.
+const PROMPT: Duration = Duration::from_secs(60);
+
 /// Runs `body` on every rank. All but `lost` of them must get to its end, and if all do the job must end well.
 fn on_ranks(name: &str, lost: usize, body: impl FnOnce(World) -> Result<()>) -> Result<()> {
     if is_child() {
         return body(World::get()?).map(|()| println!("this rank has passed"));
     }
+    let (ranks, output) = launch(name, (lost > 0).then_some("--enable-recovery"))?;
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let passed = stdout.matches("this rank has passed").count();
+    assert!(passed == ranks - lost && (lost > 0 || output.status.success()), "{}\n{stdout}\n{stderr}", output.status);
+    Ok(())
+}
+
+/// Runs the test `name` under `mpirun`. Also returns the number of ranks.
+fn launch(name: &str, flag: Option<&str>) -> Result<(usize, Output)> {
     let ranks = if device().is_cuda() { 2 } else { 4 };
     let mut command = Command::new("mpirun");
-    command.args(LOOPBACK.split_whitespace()).args((lost > 0).then_some("--enable-recovery"));
+    command.args(LOOPBACK.split_whitespace()).args(flag);
     for rank in 0..ranks {
         // NCCL lets two ranks share a GPU only if it takes them for different hosts.
         command.args((rank > 0).then_some(":")).args(["-np", "1", "env", &format!("NCCL_HOSTID=rank{rank}")]);
@@ -40,11 +52,7 @@ fn on_ranks(name: &str, lost: usize, body: impl FnOnce(World) -> Result<()>) -> 
         ("NCCL_IB_DISABLE", "1"),
         ("LATENS_MESH_TIMEOUT", "120"),
     ];
-    let output = command.envs(variables).output()?;
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    let passed = stdout.matches("this rank has passed").count();
-    assert!(passed == ranks - lost && (lost > 0 || output.status.success()), "{}\n{stdout}\n{stderr}", output.status);
-    Ok(())
+    Ok((ranks, command.envs(variables).output()?))
 }
 
 fn line(world: World) -> Result<Mesh> {
@@ -68,9 +76,11 @@ macro_rules! on_meshes {
 }
 
 on_meshes! {
-    redistribution: moves_between_any_two_placements, each_rank_holds_its_share, solves_with_the_same_function;
+    redistribution: moves_between_any_two_placements, each_rank_holds_its_share;
+    programs: solves_with_the_same_function, trains_as_one_device_does;
     sampling: draws_the_unsharded_bits_in_place, sums_a_partial_before_sampling, shards_multinomial_by_batch_only;
-    failures: one_shard_fails_every_dependent, a_rank_out_of_memory_fails_every_dependent;
+    failures: one_shard_fails_every_dependent, a_bad_index_fails_every_piece_that_used_it,
+        a_rank_out_of_memory_fails_every_dependent;
 }
 
 #[test]
@@ -78,13 +88,41 @@ fn every_rank_gives_the_first_ranks_failure() -> Result<()> {
     on_ranks("every_rank_gives_the_first_ranks_failure", 0, |world| {
         let mesh = line(world)?;
         let device = &mesh.devices()[0];
+        let simulated = || simulate_error(device)?.reshape([1]);
+        let whole = |piece| replicated(&Tensor::from_local([piece], [world.size], &mesh, &[Shard(0)])?);
         let piece = match world.rank {
-            0 => simulate_error(device)?.reshape([1])?,
+            0 => simulated()?,
             _ => Tensor::ones([2], DType::F32, device)?.take(&Tensor::new([9], device)?, 0)?,
         };
-        let whole = replicated(&Tensor::from_local([piece], [world.size], &mesh, &[Shard(0)])?)?;
-        fails(whole.wait(), ErrorKind::Device, &["simulate_error at tests/src/ranks.rs", "simulated (on rank 0)"]);
+        fails(
+            whole(piece)?.wait(),
+            ErrorKind::Device,
+            &["simulate_error at tests/src/ranks.rs", "simulated (on rank 0)"],
+        );
+        // Later collectives pass it on as it is.
+        let piece = if world.rank == 1 { simulated()? } else { Tensor::ones([1], DType::F32, device)? };
+        let later = replicated(&whole(piece)?.distribute(&mesh, &[Shard(0)])?)?;
+        let error = fails(later.wait(), ErrorKind::Device, &["simulated (on rank 1)"]);
+        assert_eq!(error.to_string().matches("on rank").count(), 1, "{error}");
         mesh.sync()
+    })
+}
+
+#[test]
+fn at_level_0_every_rank_hears_of_a_failure_at_the_call() -> Result<()> {
+    on_ranks("at_level_0_every_rank_hears_of_a_failure_at_the_call", 0, |world| {
+        let mesh = Mesh::join(&at_level(AsyncLevel::Sync), [world.size])?;
+        let (x, share) = (mesh.full([1024, 1024], 1, DType::F32, &[Shard(0)])?, (4 << 20) / world.size as u64);
+        let (turned, limit) = (x.transpose(0, 1)?, |room: u64| (world.rank == 1).then_some(share + room));
+        // There is room for the parts to arrive, but not to join them; and then none for a copy.
+        mesh.devices()[0].set_memory_limit(limit(5 << 20));
+        let gathered = [replicated(&x), x.flip(0)];
+        mesh.devices()[0].set_memory_limit(limit(4096));
+        for result in gathered.into_iter().chain([turned.contiguous(), turned.distribute(&mesh, &[Partial])]) {
+            assert!(fails(result, ErrorKind::OutOfMemory, &["(on rank 1)"]).as_async().is_none());
+        }
+        assert_eq!(replicated(&x.sum(..)?)?.item::<f64>()?, 1_048_576.0);
+        Ok(())
     })
 }
 
@@ -115,6 +153,9 @@ fn ranks_that_disagree_get_an_error() -> Result<()> {
         fails(moved.wait(), ErrorKind::InvalidArgument, &["disagree", "same order"]);
         fails(replicated(&x)?.wait(), ErrorKind::Device, &["broken"]);
         assert_eq!(x.local_shards()[0].sum(..)?.item::<f32>()?, 0.0);
+        // Both are all-reduces of one shape.
+        let x = line(world)?.zeros([8], DType::F32, &[Shard(0)])?;
+        fails(if world.rank == 1 { x.max(0) } else { x.min(0) }?.wait(), ErrorKind::InvalidArgument, &["disagree"]);
         Ok(())
     })
 }
@@ -129,8 +170,26 @@ fn a_dead_rank_gives_an_error_within_the_timeout() -> Result<()> {
             std::process::abort();
         }
         mesh.set_timeout(Duration::from_secs(2));
+        let start = Instant::now();
         fails(replicated(&x)?.wait(), ErrorKind::Device, &[]);
         fails(replicated(&x)?.wait(), ErrorKind::Device, &["broken"]);
+        assert!(start.elapsed() < PROMPT);
         Ok(())
     })
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn a_rank_that_exits_with_an_error_ends_the_job_at_once() -> Result<()> {
+    if is_child() {
+        let mesh = line(World::get()?)?;
+        if mesh.rank() == 1 {
+            std::process::exit(7);
+        }
+        return replicated(&mesh.positions([8], &[Shard(0)])?)?.wait();
+    }
+    let start = Instant::now();
+    let (_, output) = launch("a_rank_that_exits_with_an_error_ends_the_job_at_once", None)?;
+    assert!(output.status.code() == Some(7) && start.elapsed() < PROMPT, "{output:?}");
+    Ok(())
 }

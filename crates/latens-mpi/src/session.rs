@@ -65,6 +65,27 @@ extern "C" fn finish() {
     }
 }
 
+/// A process that has failed leaves at once, since the others may be waiting for it in a collective. Only glibc
+/// tells the status.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn finish_at_exit() {
+    unsafe extern "C" {
+        safe fn on_exit(handler: extern "C" fn(c_int, *mut libc::c_void), argument: *mut libc::c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut libc::c_void) {
+        if status == 0 {
+            finish();
+        }
+    }
+    on_exit(handler, null_mut());
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn finish_at_exit() {
+    // SAFETY: the handler is a function of this program.
+    unsafe { libc::atexit(finish) };
+}
+
 /// See [`place`](crate::place). A program that has started MPI itself must end it too.
 pub fn start() -> Result<[usize; 3]> {
     static PLACE: OnceLock<Result<[usize; 3]>> = OnceLock::new();
@@ -74,7 +95,7 @@ pub fn start() -> Result<[usize; 3]> {
         call!(MPI_Initialized(&mut has_started))?;
         if has_started == 0 {
             call!(MPI_Init_thread(null_mut(), null_mut(), needed, &mut threading))?;
-            libc::atexit(finish);
+            finish_at_exit();
         }
         call!(MPI_Query_thread(&mut threading))?;
         ensure!(threading >= needed, Device, "MPI must be started with MPI_THREAD_MULTIPLE");

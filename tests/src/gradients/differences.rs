@@ -2,7 +2,7 @@
 
 use latens::linalg::Triangle;
 use latens::random::Rng;
-use latens::{DType, Device, Keep, PadMode, Result, Tensor, einsum, grad, s};
+use latens::{DType, Device, Indexing, Keep, PadMode, Result, Tensor, einsum, grad, s};
 
 use crate::support::*;
 
@@ -83,7 +83,7 @@ fn strong(a: &Tensor) -> Result<Tensor> {
 }
 
 cases! { UNARY, of_one_operand:
-    [5] |x| -x + x.abs()? + x.floor()? + x.round()? + x.sign()? + x.relu()?;
+    [5] |x| -x + x.abs()? + x.floor()? + x.ceil()? + x.trunc()? + x.round()? + x.sign()? + x.relu()?;
     [5] |x| (x + 2).sqrt()? + (x + 2).log()? + (x + 2).log2()? + (x + 2).log10()? + x.log1p()? + (x + 3).reciprocal()?;
     [5] |x| x.exp()? + 2 * x.expm1()? + 3 * x.erf()? + x.sigmoid()? + x.gelu()?;
     [5] |x| x.sin()? + 2 * x.cos()? + x.tan()? + x.asin()? + 3 * x.acos()? + x.atan()?;
@@ -94,7 +94,7 @@ cases! { UNARY, of_one_operand:
 
 cases! { BINARY, of_operands_that_broadcast:
     [2, 1, 3] [4, 1] |a, b| (a + b) * (a - b) / (b + 3);
-    [2, 3] [3] |a, b| a.maximum(b)? + 2 * a.minimum(b)? + a.gt(0)?.select(a, b)? + a.copysign(b)?;
+    [2, 3] [3] |a, b| a.maximum(b)? + 2 * a.minimum(b)? + a.gt(0)?.select(a, b)? + a.copysign(b)? + a.nextafter(b)?;
     [2, 3] [] |a, b| (a + 2).pow(b)? + a.atan2(b)? + a.hypot(b)? + a.logaddexp(b)? + (a * 9) % (b + 2) + a.floor_div(b)?;
 }
 
@@ -104,9 +104,10 @@ cases! { VIEWS, through_views_and_assembly:
     [6, 4] |x| x.slice(s![..-1])? * x.slice(s![1..])? + x.slice(s![0])? + x.slice(s![3..3])?.sum(0)?;
     [2, 6] |x| { let [a, b, c] = x.split(1)?; a * b + c };
     [4, 3] |x| Tensor::stack(x.unstack(0)?.iter().rev(), 1)?;
-    [2, 4, 3] |x| x.diagonal()? + x.matrix_transpose()?.diagonal()? + x.tril(0)?.sum(1)?;
+    [2, 4, 3] |x| x.diagonal()? + x.matrix_transpose()?.diagonal()? + x.tril(0)?.sum(1)? + x.triu(1)?.sum(1)?;
     [4, 5] [2] |x, v| x.slice_set(s![1..;2, 2], v)?.slice_set(s![0], 3.0)?.slice_set(s![2, ..], x.slice(s![3, 0])?)?;
     [2, 3] [2, 1] |a, b| Tensor::concat([a, b, a], 1)?.roll(2, 1)?.pad([(1, 0), (2, 1)], 0.5)?.diff(2, 1)?;
+    [2] [3] |a, b| { let [a, b] = Tensor::meshgrid([a, b], Indexing::Cartesian)?; a * b };
     [3, 2] |x| x.pad_with([(2, 1), (3, 0)], PadMode::Reflect)?.tile([2, 1])?.repeat(2, 1)?;
 }
 

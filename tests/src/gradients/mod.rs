@@ -4,6 +4,7 @@ mod differences;
 
 use std::collections::BTreeMap;
 
+use latens::random::{Distribution::Normal, Rng};
 use latens::shard::Placement::*;
 use latens::testing::pause;
 use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor, grad, s, value_and_grad};
@@ -37,7 +38,7 @@ fn repeated_indices_add_up() -> Result<()> {
 fn corners_have_the_usual_values() -> Result<()> {
     let device = device();
     type Corner = (&'static [f64], fn(&Tensor) -> Result<Tensor>, &'static [f64]);
-    let corners: [Corner; 12] = [
+    let corners: [Corner; 17] = [
         (&[-1.0, 0.0, 2.0], Tensor::relu, &[0.0, 0.0, 1.0]),
         (&[-1.0, 0.0, 2.0], Tensor::abs, &[-1.0, 0.0, 1.0]),
         (&[-1.0, 0.0, 2.0], |x| x.maximum(0), &[0.0, 0.5, 1.0]),
@@ -49,11 +50,63 @@ fn corners_have_the_usual_values() -> Result<()> {
         (&[2.0, 0.0, 3.0, 0.0], |x| x.cumprod(0), &[1.0, 8.0, 0.0, 0.0]),
         (&[0.0, 0.0], |x| Ok(x.pow(0)? + x.pow(1)? + x.pow(3)?), &[1.0, 1.0]),
         (&[f64::NEG_INFINITY, 7.0], |x| x.logsumexp(0), &[0.0, 1.0]),
+        (&[f64::INFINITY, 1e-320], |x| x.pow(0), &[0.0, 0.0]),
+        (&[0.0, 0.5, 1.0, 2.0], |x| x.clip(0, 1), &[0.5, 1.0, 0.5, 0.0]),
+        (&[1.0, 1.0], |x| Ok(x.top_k(1, 0)?.0 + x.unique()?), &[2.0, 0.0]),
+        (&[1.5], |x| x.cast(DType::I32)?.cast(DType::F64), &[0.0]),
+        // The lower triangle's factor is [[2, 0], [1, 2]].
+        (&[4.0, 9.0, 2.0, 5.0], |x| x.reshape([2, 2])?.cholesky(), &[0.1875, 0.0, 0.25, 0.25]),
         (&[], |x| x.exp()?.softmax(0), &[]),
     ];
     for (at, (x, function, expected)) in corners.into_iter().enumerate() {
         assert_eq!(gradient_at(x, function, &device)?, expected, "corner {at}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_power_has_its_mixed_derivative_at_an_exponent_of_0() -> Result<()> {
+    let a = Tensor::new(2.0, &device())?;
+    let mixed = grad(&a.zeros_like()?, |b| grad(&a, |a| a.pow(b)))?;
+    assert_eq!(mixed.item::<f64>()?, 0.5);
+    Ok(())
+}
+
+/// Zeros that were handed back would meet the root's infinite slope at 0.
+#[test]
+fn no_gradient_flows_through_what_is_flat_though_its_shape_is_unknown() -> Result<()> {
+    let flat: [fn(&Tensor) -> Result<Tensor>; 6] = [
+        Tensor::floor,
+        Tensor::ones_like,
+        |y| y.floor_div(y + 1),
+        |y| y.detach()?.copysign(y),
+        |y| Rng::new(0).bernoulli(y),
+        |y| Rng::new(0).sample_like(Normal { mean: 0.0, std: 1.0 }, y),
+    ];
+    everywhere(|device| {
+        for (at, flat) in flat.iter().enumerate() {
+            let function = |x: &Tensor| flat(&x.sqrt()?.masked_select(&x.ge(0)?)?);
+            assert_eq!(gradient_at(&[0.0, 1.0], function, device)?, [0.0; 2], "op {at}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_memory_limit_evicts_what_the_tape_keeps_and_changes_no_bit() -> Result<()> {
+    let [free, limited] = [None, Some(3 << 20)].map(|limit| {
+        let device = device();
+        device.set_drop_enabled(limit.is_some());
+        device.set_memory_limit(limit);
+        let (x, w) = (noise(&[1024, 32], DType::F32, 0, &device)?, noise(&[32, 32], DType::F32, 1, &device)? * 0.3);
+        let mut rng = Rng::new(0);
+        let layer = |h: Tensor, w: &Tensor, rng: &mut Rng| Result::<_>::Ok(rng.dropout(&h.matmul(w)?.tanh()?, 0.1)?.0);
+        let got = grad(&w, |w| (0..40).try_fold(x.clone(), |h, _| layer(h, w, &mut rng))?.sum(..))?;
+        Result::<_>::Ok((bits(&got)?, device.stats()))
+    });
+    let (free, limited) = (free?, limited?);
+    assert!(free.0 == limited.0 && free.1.peak_bytes > 5 << 20, "{:?}", free.1);
+    assert!(limited.1.peak_bytes <= 3 << 20 && limited.1.recomputes > 0, "{:?}", limited.1);
     Ok(())
 }
 

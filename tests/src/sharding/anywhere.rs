@@ -2,7 +2,7 @@
 
 use latens::random::{Distribution::*, Replacement, Rng};
 use latens::shard::{Mesh, Placement, Placement::*};
-use latens::{AsyncLevel, DType, ErrorKind, Result, Tensor};
+use latens::{AsyncLevel, DType, ErrorKind, Result, Tensor, value_and_grad};
 
 use crate::support::*;
 
@@ -127,7 +127,8 @@ pub fn sums_a_partial_before_sampling(mesh: &Mesh) -> Result<()> {
         .zip(draws(&p)?)
         .try_for_each(|(got, whole)| assert_pieces(got, &whole, &vec![Replicate; axes]))?;
     assert!(mesh.stats().collectives > before);
-    Ok(())
+    let picks = |weights| Rng::new(3).multinomial(weights, 2, Replacement::Without);
+    assert_pieces(&picks(&got)?, &picks(&p)?, &vec![Replicate; axes])
 }
 
 pub fn shards_multinomial_by_batch_only(mesh: &Mesh) -> Result<()> {
@@ -173,6 +174,25 @@ pub fn one_shard_fails_every_dependent(mesh: &Mesh) -> Result<()> {
     Ok(())
 }
 
+/// The last rank holds the bad index, and every rank's columns are picked by it.
+pub fn a_bad_index_fails_every_piece_that_used_it(mesh: &Mesh) -> Result<()> {
+    let (device, count) = (&mesh.devices()[0], mesh.size());
+    let [rows, columns] = [0, 1].map(|axis| vec![Shard(axis); mesh.shape().len()]);
+    let index = Tensor::from_vec([vec![1; count - 1], vec![7]].concat(), [count], device)?.distribute(mesh, &rows)?;
+    let (table, terms) = (mesh.zeros([3, 64], DType::F32, &columns)?, mesh.zeros([count, 64], DType::F32, &columns)?);
+    let column = index.expand_dims(1)?;
+    let results = [
+        table.take(&index, 0)?,
+        table.take_along_axis(&column, 0)?,
+        table.scatter_add(&index, &terms, 0)?,
+        table.scatter_add(&column, &terms, 0)?,
+    ];
+    for piece in results.iter().flat_map(Tensor::local_shards) {
+        fails(piece.wait(), ErrorKind::Index, &["index 7"]);
+    }
+    Ok(())
+}
+
 pub fn a_rank_out_of_memory_fails_every_dependent(mesh: &Mesh) -> Result<()> {
     let x = mesh.full([1 << 20], 1, DType::F32, &vec![Shard(0); mesh.shape().len()])?;
     x.wait()?;
@@ -204,6 +224,37 @@ pub fn each_rank_holds_its_share(mesh: &Mesh) -> Result<()> {
     let x = Tensor::arange(0..1 << 20, DType::F32, &mesh.devices()[0])?.distribute(mesh, &rows)?;
     x.wait().and(mesh.sync())?;
     assert!(mesh.devices().iter().all(|device| device.stats().bytes_in_use == share));
+    Ok(())
+}
+
+/// The batch is cut along the first axis of the mesh, the hidden layer along the last, or both.
+pub fn trains_as_one_device_does(mesh: &Mesh) -> Result<()> {
+    let (device, last) = (&mesh.devices()[0], mesh.shape().len() - 1);
+    let noise = |shape: &[usize], seed| noise(shape, DType::F64, seed, device);
+    let (x, labels) = (noise(&[5, 4], 0)?, Tensor::new([0, 2, 1, 1, 2], device)?);
+    let train = |mut weights: [Tensor; 2], x: &Tensor| {
+        let mut rng = Rng::new(1);
+        for _ in 0..2 {
+            let (_, grads) = value_and_grad(&weights, |[up, down]| {
+                let hidden = rng.dropout(&x.matmul(up)?.relu()?, 0.25)?.0;
+                (-hidden.matmul(down)?.log_softmax(1)?.index_one_hot(&labels, 1)?).mean(..)
+            })?;
+            weights.iter_mut().zip(grads).for_each(|(weight, grad)| *weight -= grad);
+        }
+        Result::<_>::Ok(weights)
+    };
+    let [up, down] = [noise(&[4, 9], 1)?, noise(&[9, 3], 2)?];
+    let expected = train([up.clone(), down.clone()], &x)?;
+    let cut = |x: &Tensor, axis: Option<usize>, along: usize| {
+        let placement = |own| axis.filter(|_| own == along).map_or(Replicate, Shard);
+        x.distribute(mesh, &Vec::from_iter((0..=last).map(placement)))
+    };
+    for (batch, hidden) in [(Some(0), None), (None, Some([1, 0])), (Some(0), Some([1, 0]))] {
+        let start = [cut(&up, hidden.map(|axes| axes[0]), last)?, cut(&down, hidden.map(|axes| axes[1]), last)?];
+        for ((got, expected), start) in train(start.clone(), &cut(&x, batch, 0)?)?.iter().zip(&expected).zip(&start) {
+            assert!(got.placements() == start.placements() && replicated(got)?.allclose(expected, 1e-12, 1e-12)?);
+        }
+    }
     Ok(())
 }
 

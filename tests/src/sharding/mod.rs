@@ -30,8 +30,10 @@ on_meshes! {
     sums_a_partial_before_sampling: [3], [2, 2];
     shards_multinomial_by_batch_only: [4], [2, 2];
     one_shard_fails_every_dependent: [3], [2, 2];
+    a_bad_index_fails_every_piece_that_used_it: [3], [2, 2];
     a_rank_out_of_memory_fails_every_dependent: [4];
     each_rank_holds_its_share: [4], [2, 4];
+    trains_as_one_device_does: [4], [2, 2];
     solves_with_the_same_function: [1], [3], [2, 2];
 }
 
@@ -84,6 +86,64 @@ fn a_column_then_row_sharded_network_needs_one_all_reduce() -> Result<()> {
 }
 
 #[test]
+fn the_backward_pass_is_sharded_as_the_forward_one_is() -> Result<()> {
+    let mesh = mesh(&[4]);
+    let ones = |shape: [usize; 2], placement| mesh.full(shape, 1, DType::F32, &[placement]);
+    let (x, weights) = (ones([4096, 8], Shard(0))?, [ones([8, 256], Replicate)?, ones([256, 8], Replicate)?]);
+    let grads = latens::grad(&weights, |[up, down]| x.matmul(up)?.matmul(down)?.sum(..))?;
+    assert!(grads.iter().all(|grad| doubles(grad).is_ok_and(|all| all == [4096.0 * 8.0; 2048])));
+    // One all-reduce for each weight, and the hidden layer's 4 MiB are never on one device.
+    assert_eq!(mesh.stats().collectives, 2);
+    assert!(mesh.devices().iter().all(|device| device.stats().peak_bytes < 4 << 20));
+    Ok(())
+}
+
+#[test]
+fn a_mesh_of_one_device_does_the_work_of_that_device() -> Result<()> {
+    let [plain, meshed] = [false, true].map(|is_meshed| {
+        let mesh = mesh(&[1]);
+        let device = &mesh.devices()[0];
+        let (m, b) = (noise(&[40, 40], DType::F64, 1, device)?, noise(&[40], DType::F64, 2, device)?);
+        let a = m.matmul(&m.transpose(0, 1)?)?;
+        let a = if is_meshed { a.distribute(&mesh, &[Shard(0)])? } else { a };
+        let solve = |iterations| {
+            let before = device.stats().kernels_launched;
+            let x = bits(&crate::solver::conjugate_gradient(&a, &b, 0.0, iterations)?.0)?;
+            device.sync().map(|()| (x, device.stats().kernels_launched - before))
+        };
+        let ((_, _), (_, few), (x, many)) = (solve(1)?, solve(5)?, solve(15)?);
+        Result::<_>::Ok((x, many - few, mesh.stats()))
+    });
+    assert_eq!(plain?, meshed?);
+    Ok(())
+}
+
+/// The cost model in docs/sharding.md rests on these counts.
+#[test]
+fn an_iteration_of_conjugate_gradient_is_one_gather_and_five_sums() -> Result<()> {
+    let (k, n) = (4, 64);
+    let [few, many] = [2, 3].map(|iterations| {
+        let mesh = mesh(&[k]);
+        let a = noise(&[n, n], DType::F64, 1, &mesh.devices()[0])?.distribute(&mesh, &[Shard(0)])?;
+        crate::solver::conjugate_gradient(&a, &a.sum(1)?, 0.0, iterations).map(|_| mesh.stats())
+    });
+    let (few, many, received) = (few?, many?, 8 * (k - 1) * (n / k + 5));
+    assert_eq!((many.collectives - few.collectives, many.bytes_moved - few.bytes_moved), (6, (k * received) as u64));
+    Ok(())
+}
+
+#[test]
+fn a_timeout_that_is_no_time_is_refused() {
+    if is_child() {
+        fails(Mesh::join(&device(), [1]), ErrorKind::InvalidArgument, &["LATENS_MESH_TIMEOUT"]);
+        return;
+    }
+    for text in ["0", "5m", "inf"] {
+        rerun("sharding::a_timeout_that_is_no_time_is_refused", 1, &[("LATENS_MESH_TIMEOUT", text)]);
+    }
+}
+
+#[test]
 fn work_along_whole_axes_moves_nothing_and_keeps_its_bits() -> Result<()> {
     let mesh = mesh(&[3]);
     let whole = noise(&[7, 6, 300], DType::F32, 0, &mesh.devices()[0])?;
@@ -120,6 +180,19 @@ fn an_op_without_a_rule_gathers_and_is_right() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     latens::io::save_npy(file.path(), &x)?;
     assert_eq!(bits(&latens::io::load_npy(file.path(), whole.device())?)?, bits(&whole)?);
+    Ok(())
+}
+
+#[test]
+fn an_empty_system_stays_on_the_mesh() -> Result<()> {
+    let mesh = mesh(&[2]);
+    let (a, b) =
+        (mesh.zeros([2, 0, 0], DType::F64, &[Shard(0)])?, Tensor::zeros([0, 3], DType::F64, &mesh.devices()[1])?);
+    let none = mesh.zeros([1, 0], DType::F64, &[Shard(0)])?;
+    let one = Tensor::eye(1, DType::F64, &mesh.devices()[1])?;
+    for (result, expected) in [(a.solve(&b)?, &[][..]), (one.solve(&none)?, &[]), (a.det()?, &[1.0; 2])] {
+        assert_eq!((result.mesh(), &doubles(&result)?[..]), (Some(&mesh), expected));
+    }
     Ok(())
 }
 

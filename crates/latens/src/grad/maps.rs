@@ -7,6 +7,7 @@ use latens_ir::{MapOp, Number};
 use super::Share;
 use super::rules::Pullback;
 use crate::args::Argument;
+use crate::ops::float_limits;
 use crate::record::Input;
 use crate::{DType, Result, Tensor};
 
@@ -50,7 +51,7 @@ pub fn pullback(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Resu
         (Log1p, _) => rule!(|g, a| g / (1 + a)),
         (Log2, _) => rule!(|g, a| g / (LN_2 * a)),
         (Log10, _) => rule!(|g, a| g / (LN_10 * a)),
-        (Pow, 0) => rule!(|g, a, b| g * b * a.pow(b.eq(0)?.select(1, b - 1)?)?),
+        (Pow, 0) => rule!(|g, a, b| power_slope(g, a, b)?),
         (Pow, _) => rule!(|g, a, y| g * y * a.eq(0)?.select(1, a)?.log()?),
         (Erf, _) => rule!(|g, a| g * FRAC_2_SQRT_PI * (-(a * a)).exp()?),
         (Sin, _) => rule!(|g, a| g * a.cos()?),
@@ -68,13 +69,19 @@ pub fn pullback(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Resu
         (Atan2, 0) => rule!(|g, a, b| g * (b / a.hypot(b)?) / a.hypot(b)?),
         (Atan2, _) => rule!(|g, a, b| -g * (a / a.hypot(b)?) / a.hypot(b)?),
         (Hypot, _) => rule!(|g, own, y| g * (own / y.eq(0)?.select(1, y)?)),
-        // These are constant between their steps, or take or give no floats.
-        (Select | CopySign | FloorDiv | Floor | Ceil | Round | Trunc, _)
-        | (
-            And | Or | Xor | Not | Eq | Ne | Lt | Le | ShiftLeft | ShiftRight | OrderKey | ToBits | FromBits | MulHigh,
-            _,
-        ) => {
-            return Ok(None);
-        }
+        _ if is_flat(op, at) => return Ok(None),
+        _ => Box::new(|_| Err(super::no_rule())),
     }))
+}
+
+/// Whether `op` is constant in operand number `at`, between its steps.
+pub fn is_flat(op: MapOp, at: usize) -> bool {
+    use MapOp::*;
+    matches!((op, at), (FloorDiv | Floor | Ceil | Round | Trunc, _) | (CopySign, 1))
+}
+
+/// The slope of a^b in a. Where b is 0 it is 0, even if 1 / a overflows.
+fn power_slope(g: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let is_tiny = a.abs()?.lt(float_limits(a.dtype())[1])?;
+    Ok(g * b * a.pow((b.eq(0)? & is_tiny).select(1, b - 1)?)?)
 }

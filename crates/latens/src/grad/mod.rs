@@ -14,6 +14,7 @@ use latens_runtime::call::within;
 use smallvec::SmallVec;
 
 pub(crate) use self::deferred::defer;
+pub(crate) use self::maps::is_flat;
 pub use self::params::Params;
 pub(crate) use self::share::{Place, Share};
 pub(crate) use self::tape::{Pull, Traced};
@@ -42,6 +43,14 @@ pub fn value_and_grad<P: Params + ?Sized>(
 }
 
 /// The gradient of [`value_and_grad`] alone.
+///
+/// ```
+/// # use latens::{Device, Tensor, grad};
+/// let x = Tensor::new(2.0, &Device::auto()?)?;
+/// let second = grad(&x, |x| grad(x, |x| x.pow(3)))?;
+/// assert_eq!(second.item::<f64>()?, 12.0);
+/// # latens::Result::<()>::Ok(())
+/// ```
 #[track_caller]
 pub fn grad<P: Params + ?Sized>(params: &P, function: impl FnOnce(&P) -> Result<Tensor>) -> Result<P::Grads> {
     differentiate(Site::here("grad"), params, function).map(|(_, grads)| grads)
@@ -76,7 +85,7 @@ fn differentiate<P: Params + ?Sized>(
     })?;
     let grads = session.backward(site, vec![(result, seed)], &leaves)?;
     let finish = |(grad, param): (Option<Tensor>, &&Tensor)| {
-        let grad = grad.map_or_else(|| param.detach()?.zeros_like(), Ok)?;
+        let grad = grad.map_or_else(|| param.zeros_like(), Ok)?;
         param
             .shards()
             .map_or(Ok(grad.clone()), |shards| grad.distribute(&shards.sharding.mesh, &shards.sharding.placements))
@@ -86,6 +95,13 @@ fn differentiate<P: Params + ?Sized>(
 
 impl Tensor {
     /// The same values, through which no gradient flows.
+    ///
+    /// ```
+    /// # use latens::{Device, Tensor, grad};
+    /// let x = Tensor::new(3.0, &Device::auto()?)?;
+    /// assert_eq!(grad(&x, |x| Ok(x * x.detach()?))?.item::<f64>()?, 3.0);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn detach(&self) -> Result<Tensor> {
         self.untraced().clone().checked()

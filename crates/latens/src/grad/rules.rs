@@ -6,7 +6,7 @@ use latens_ir::{Dims, Primitive, ReduceOp};
 use super::share::repeated_axes;
 use super::{Share, maps};
 use crate::ops::{fold, iota};
-use crate::record::{Apply, Input, Op, View, with_axis};
+use crate::record::{Apply, Input, Op, Source, View, with_axis};
 use crate::{DType, Keep, Result, Tensor};
 
 /// Gives one operand's share of the result's gradient.
@@ -142,7 +142,8 @@ fn gather(g: &Tensor, index: &Tensor, shape: &[usize], axis: usize, is_checked: 
     let rows = |x: &Tensor, rest: &[usize]| x.permute(&order)?.reshaped(&[&[count], rest].concat());
     let is_shared = numel(&lens(index.shape()?, &others)) == 1;
     let index = if is_shared { rows(&index, &[])? } else { rows(&index.broadcast_to(picked)?, &rest)? };
-    let zeros = Tensor::zeros([&[len], &rest[..]].concat(), g.dtype(), g.device())?;
-    let sums = zeros.scatter_add(&index, &rows(g, &rest)?, 0)?;
+    let terms = rows(g, &rest)?;
+    let zeros = Source::Fill(0).over(&[&[len], &rest[..]].concat(), g.dtype(), &terms)?;
+    let sums = zeros.scatter_add(&index, &terms, 0)?;
     sums.moveaxis(0, others.iter().filter(|&&at| at < axis).count())?.reshaped(shape)
 }

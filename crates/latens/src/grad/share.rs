@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use latens_ir::Dims;
-use smallvec::SmallVec;
 
 use crate::record::{Region, Source, op};
-use crate::shard::{Mesh, Placement};
+use crate::shard::{Mesh, Placements};
 use crate::{DType, Device, Keep, Result, Tensor};
 
 pub enum Share {
@@ -19,15 +18,14 @@ pub enum Share {
 /// Where a tensor is.
 pub enum Place {
     Device(Device),
-    Mesh(Mesh, SmallVec<[Placement; 2]>),
+    Mesh(Mesh, Placements),
 }
 
 /// What a tensor's gradient must be like.
 pub struct Target {
     shape: Option<Dims>,
     dtype: DType,
-    /// That of a plain tensor, whose gradient is plain too.
-    device: Option<Device>,
+    place: Place,
 }
 
 impl Place {
@@ -48,8 +46,7 @@ impl Place {
 
 impl Target {
     pub fn of(tensor: &Tensor) -> Target {
-        let device = tensor.mesh().is_none().then(|| tensor.device().clone());
-        Target { shape: tensor.known_shape().map(Dims::from_slice), dtype: tensor.dtype(), device }
+        Target { shape: tensor.known_shape().map(Dims::from_slice), dtype: tensor.dtype(), place: Place::of(tensor) }
     }
 
     fn conform(&self, mut share: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
@@ -58,7 +55,14 @@ impl Target {
             share = op("grad", [&share], Ok(share.dtype()), move |[share]| unbroadcast(share, &shape))?;
         }
         let share = share.cast(self.dtype)?;
-        self.device.as_ref().map_or(Ok(share.clone()), |device| share.unsharded(device))
+        match &self.place {
+            Place::Device(device) => share.unsharded(device),
+            // Or every device would do the whole of a backward pass that starts from a replicated value.
+            Place::Mesh(mesh, placements) if shape.is_some() && share.mesh() == Some(mesh) => {
+                share.cut_like(placements)
+            }
+            Place::Mesh(..) => Ok(share),
+        }
     }
 }
 

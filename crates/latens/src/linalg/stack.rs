@@ -22,7 +22,7 @@ pub fn square(a: &Tensor) -> Result<&Tensor> {
 /// The largest size of an element of each matrix in a stack, or NaN.
 pub fn peak(x: &Tensor) -> Result<Tensor> {
     let [batch, rows, columns] = x.dims()?;
-    if rows * columns == 0 { Tensor::zeros([batch, 1, 1], x.dtype(), x.device()) } else { x.abs()?.max(EACH) }
+    if rows * columns == 0 { fill(&[batch, 1, 1], Number::Integer(0), x.dtype(), x) } else { x.abs()?.max(EACH) }
 }
 
 /// The normal power of two at or below each element. Dividing by it is exact.
@@ -119,7 +119,7 @@ pub fn factorise<const N: usize>(factor: Factor, operands: &[&Tensor]) -> Result
         let latens_ir::factor::Section { start, rows, columns } = sections[at];
         // All that an empty matrix has is the sign of its order, and its status.
         let Some(packed) = &packed else {
-            return fill(&[batch, rows, columns], Number::Bool(at < N), dtype, last.device());
+            return fill(&[batch, rows, columns], Number::Bool(at < N), dtype, last);
         };
         let part = packed.narrow(0, start, batch * rows * columns)?;
         if is_row_major {

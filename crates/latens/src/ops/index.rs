@@ -58,7 +58,7 @@ impl Tensor {
             let middle = if given.is_empty() { &[1] } else { given };
             let source = x.reshaped(&around(&with_axis(&ones[..middle.len()], 0, shape[axis]), before, after))?;
             let spread = index.reshaped(&around(middle, &ones[..before.len()], &ones[..after.len()]))?;
-            checked(index, axis, shape[axis], |guard| gather(&source, &spread, axis, Some(guard)))?
+            checked(&spread, axis, shape[axis], |guard| gather(&source, &spread, axis, Some(guard)))?
                 .reshaped(&around(given, before, after))
         })
     }
@@ -133,11 +133,11 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Tensor> {
         op("one_hot", [self], indexed_dtype(self, self).map(|_| dtype), move |[index]| {
-            let all = iota(&[classes], index)?;
-            let wanted = index.lt(0)?.select(index.cast(DType::I64)? + classes, index)?.expand_dims(-1)?;
+            let (all, axis, index) = (iota(&[classes], index)?, index.ndim()?, &index.expand_dims(-1)?);
+            let wanted = index.lt(0)?.select(index.cast(DType::I64)? + classes, index)?;
             let is_it =
                 |guard: Guard| Apply::new(Primitive::Map(MapOp::Eq), DType::I64).guarded(guard).on(&[&wanted, &all]);
-            checked(index, index.ndim()?, classes, is_it)?.cast(dtype)
+            checked(index, axis, classes, is_it)?.cast(dtype)
         })
     }
 }
@@ -159,7 +159,7 @@ fn scatter_add(x: &Tensor, index: &Tensor, values: &Tensor, axis: usize, dtype: 
     let wide = accumulator(dtype).widened();
     let sorted =
         gather(&values.broadcast_to(&picked)?.moveaxis(axis, -1)?, &order, shape.len() - 1, None)?.cast(wide)?;
-    let sums = checked(index, axis, len, |guard| {
+    let sums = checked(&index.moveaxis(axis.min(given.len() - 1), -1)?, axis, len, |guard| {
         Apply::new(Primitive::RangeSum, wide).guarded(guard).on(&[&sorted, &bounds])
     })?;
     (x + sums.moveaxis(-1, axis)?).cast(dtype)

@@ -93,7 +93,9 @@ impl Tensor {
     #[track_caller]
     pub fn full_like(&self, value: impl Scalar) -> Result<Tensor> {
         let (value, dtype) = (value.to_number(), self.dtype());
-        op("full_like", [self], encode(value, dtype).map(|_| dtype), move |[x]| fill(x.shape()?, value, dtype, x))
+        op("full_like", [self.untraced()], encode(value, dtype).map(|_| dtype), move |[x]| {
+            fill(x.shape()?, value, dtype, x)
+        })
     }
 
     /// The numbers of `range`, one apart.

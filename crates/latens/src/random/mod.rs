@@ -106,7 +106,7 @@ impl Rng {
     pub fn sample_like(&mut self, distribution: Distribution, like: &Tensor) -> Result<Tensor> {
         self.draw("sample_like", |draw| {
             let sampler = like.check().and_then(|()| distribution.sampler(like.dtype()))?;
-            op("sample_like", [like], Ok(like.dtype()), move |[like]| {
+            op("sample_like", [like.untraced()], Ok(like.dtype()), move |[like]| {
                 sampler(&draw.over(like.shape()?, &like.for_sampling(false)?))
             })
         })
@@ -123,8 +123,8 @@ impl Rng {
     #[track_caller]
     pub fn bernoulli(&mut self, p: &Tensor) -> Result<Tensor> {
         self.draw("bernoulli", |draw| {
-            op("bernoulli", [p], floats(p, "probabilities"), move |[p]| {
-                let p = &p.detach()?.for_sampling(false)?;
+            op("bernoulli", [p.untraced()], floats(p, "probabilities"), move |[p]| {
+                let p = &p.for_sampling(false)?;
                 let (bad, positions) = ((!(p.ge(0)? & p.le(1)?)).checked()?, crate::ops::iota(p.shape()?, p)?);
                 let describe = std::sync::Arc::new(|at| {
                     err!(InvalidArgument, "the probability at position {at} is not in [0, 1]")

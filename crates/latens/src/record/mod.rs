@@ -56,6 +56,7 @@ impl<'a> Input<'a> {
 /// A check that a result depends on. If `bad` is true anywhere, the result fails while running.
 #[derive(Clone)]
 pub struct Guard<'a> {
+    /// Its axes line up with the result's, counted from the last, so that it can be sharded with them.
     pub bad: &'a Tensor,
     /// Integers of the same shape. The least of them at a bad place goes to `describe`.
     pub payload: &'a Tensor,
@@ -103,7 +104,7 @@ impl<'a> Apply<'a> {
     fn dispatch(&self, inputs: &[Input]) -> Result<Tensor> {
         let tensors: SmallVec<[_; 5]> = self.tensors(inputs).collect();
         if !admit(&tensors)? && self.guard.is_none() {
-            self.later(inputs, &tensors)
+            self.later(inputs)
         } else if tensors.iter().any(|tensor| matches!(tensor.0, Repr::Traced(_))) {
             grad::record(self, inputs)
         } else if let Some(mesh) = tensors.iter().find_map(|tensor| tensor.mesh()) {
@@ -113,12 +114,16 @@ impl<'a> Apply<'a> {
         }
     }
 
-    /// Records it once `tensors` have shapes.
-    fn later(&self, inputs: &[Input], tensors: &[&Tensor]) -> Result<Tensor> {
+    /// Records it once its tensors have shapes. A deferred op hands a gradient to every input, if only zeros, so
+    /// those that get none are taken off the tape.
+    fn later(&self, inputs: &[Input]) -> Result<Tensor> {
+        let is_flat = |at| matches!(self.op, Op::Primitive(Primitive::Map(op)) if grad::is_flat(op, at));
+        let operands = inputs.iter().enumerate().filter_map(|(at, input)| Some((at, input.tensor()?)));
+        let tensors = Vec::from_iter(operands.map(|(at, tensor)| if is_flat(at) { tensor.untraced() } else { tensor }));
         let constant = |input: &Input| if let Input::Constant(constant) = input { Some(*constant) } else { None };
         let (constants, op, compute): (Vec<_>, _, _) =
             (inputs.iter().map(constant).collect(), self.op.clone(), self.compute);
-        let mut results = defer(tensors, &[], &[op.result_dtype(compute)], move |tensors, _| {
+        let mut results = defer(&tensors, &[], &[op.result_dtype(compute)], move |tensors, _| {
             let mut tensors = tensors.iter().map(Input::Tensor);
             let inputs =
                 constants.iter().filter_map(|constant| constant.map(Input::Constant).or_else(|| tensors.next()));

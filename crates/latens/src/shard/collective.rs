@@ -27,12 +27,14 @@ pub struct Line {
     shapes: Vec<Dims>,
     /// The largest of those in any process, in elements.
     most: usize,
+    /// What joins the terms of a `Partial`.
+    fold: MapOp,
     /// What every rank must be doing.
     signature: u64,
 }
 
 impl Line {
-    pub fn new(from: &Sharding, along: usize, to: Placement) -> Line {
+    pub fn new(from: &Sharding, along: usize, to: Placement, fold: MapOp) -> Line {
         let (mesh, mut joined) = (from.mesh.clone(), from.clone());
         joined.placements[along] = Replicate;
         let mut largest = from.shape.clone();
@@ -43,11 +45,12 @@ impl Line {
         }
         Line {
             shapes: (0..mesh.devices().len()).map(|piece| joined.local_shape(piece)).collect(),
-            signature: signature((&from.shape, &from.placements, along, to)),
+            signature: signature((&from.shape, &from.placements, along, to, fold)),
             count: mesh.shape()[along],
             most: numel(&largest),
             mesh,
             along,
+            fold,
         }
     }
 
@@ -68,17 +71,17 @@ impl Line {
 
     pub fn reduce_scatter(&self, pieces: &Pieces, axis: usize) -> Result<Pieces> {
         self.mesh.count(1, 0);
-        self.reduce(pieces, Some(axis), MapOp::Add)
+        self.reduce(pieces, Some(axis))
     }
 
-    pub fn all_reduce(&self, pieces: &Pieces, op: MapOp) -> Result<Pieces> {
+    pub fn all_reduce(&self, pieces: &Pieces) -> Result<Pieces> {
         self.mesh.count(1, 0);
         if self.count == 2 || self.most * pieces[0].dtype().size() <= ONE_ROUND / self.count {
-            return self.reduce(pieces, None, op);
+            return self.reduce(pieces, None);
         }
         let flat = pieces.iter().map(Tensor::flatten).collect::<Result<_>>()?;
         let lens: Vec<_> = self.shapes.iter().map(|shape| Dims::from_slice(&[numel(shape)])).collect();
-        let totals = self.gather(&self.reduce(&flat, Some(0), op)?, 0, &lens)?;
+        let totals = self.gather(&self.reduce(&flat, Some(0))?, 0, &lens)?;
         totals.iter().zip(&self.shapes).map(|(total, shape)| total.reshaped(shape)).collect()
     }
 
@@ -88,12 +91,12 @@ impl Line {
     }
 
     /// Each device folds the pieces, or its own chunk of them along `axis`.
-    fn reduce(&self, pieces: &Pieces, axis: Option<usize>, op: MapOp) -> Result<Pieces> {
+    fn reduce(&self, pieces: &Pieces, axis: Option<usize>) -> Result<Pieces> {
         let shapes = pieces.iter().map(Tensor::shape).collect::<Result<Vec<_>>>()?;
         let shape = |piece: usize, _| {
             axis.map_or(shapes[piece].into(), |axis| self.cut(shapes[piece], axis, self.place(piece)))
         };
-        let (dtype, join) = (pieces[0].dtype(), Apply::new(Primitive::Map(op), pieces[0].dtype().widened()));
+        let (dtype, join) = (pieces[0].dtype(), Apply::new(Primitive::Map(self.fold), pieces[0].dtype().widened()));
         let fold = |parts: Vec<Tensor>| {
             parts[1..].iter().try_fold(parts[0].clone(), |all, part| join.on(&[&all, part]))?.cast(dtype)
         };
@@ -145,17 +148,16 @@ impl Line {
 }
 
 impl Mesh {
-    /// Records an op for each piece. At level 0 across processes, a failure of any is returned on all.
+    /// Runs `record`. At level 0 across processes, a failure on any rank is returned on all.
     #[inline]
-    pub(super) fn each_piece(&self, record: impl Fn(usize) -> Result<Tensor>) -> Result<Pieces> {
-        let device = &self.devices()[0];
-        let Some(link) =
-            self.0.link.as_ref().inspect(|link| link.note_site()).filter(|_| device.async_level() == AsyncLevel::Sync)
-        else {
-            return (0..self.devices().len()).map(record).collect();
-        };
-        let piece = device.with_async_level(AsyncLevel::Checked, || record(0))?;
-        link.settle(&piece).map(|()| Pieces::from_buf([piece]))
+    pub(super) fn together(&self, record: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        let (device, Some(link)) = (&self.devices()[0], &self.0.link) else { return record() };
+        link.note_site();
+        if device.async_level() != AsyncLevel::Sync {
+            return record();
+        }
+        let result = device.with_async_level(AsyncLevel::Checked, record)?;
+        link.settle(&result).map(|()| result)
     }
 }
 

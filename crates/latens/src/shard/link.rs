@@ -21,6 +21,7 @@ use crate::ErrorKind::{self, *};
 use crate::{Error, Result, Tensor};
 
 const KINDS: [ErrorKind; 10] = [Shape, DType, Index, InvalidArgument, Linalg, OutOfMemory, Device, Io, Internal, Other];
+const ORIGIN: &str = " (on rank ";
 
 pub struct Link {
     shared: Arc<Shared>,
@@ -132,7 +133,9 @@ impl Report {
     /// `site` is this process's own for the one that is named, if it has one.
     fn into_error(self, site: Option<Site>) -> Error {
         let named = self.site.filter(|_| site.is_none()).map(|name| format!("{name}: ")).unwrap_or_default();
-        let error = Error::new(self.kind, format!("{named}{} (on rank {})", self.message, self.rank));
+        // One that has been through an earlier collective already says where it began.
+        let origin = if self.message.contains(ORIGIN) { String::new() } else { format!("{ORIGIN}{})", self.rank) };
+        let error = Error::new(self.kind, format!("{named}{}{origin}", self.message));
         site.into_iter().fold(error, Error::at)
     }
 }

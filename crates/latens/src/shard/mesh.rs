@@ -40,7 +40,8 @@ pub struct Grid {
 pub struct MeshStats {
     /// All-gathers, all-to-alls, all-reduces and reduce-scatters, each along one axis of the mesh.
     pub collectives: u64,
-    /// The bytes that they bring to this process's devices from other devices.
+    /// The bytes that they bring to this process's devices from other devices. Copies of a plain tensor, and
+    /// those for a read or `to_device`, are not counted.
     pub bytes_moved: u64,
 }
 
@@ -65,7 +66,16 @@ impl World {
 
 impl Mesh {
     /// A mesh of this process's `devices`, at most 256, all different. [`Device::isolated`] gives more of them
-    /// on the same hardware.
+    /// on the same hardware. Bytes between them go through the host's memory.
+    ///
+    /// ```
+    /// # use latens::shard::{Mesh, Placement::*};
+    /// # use latens::{Device, Result};
+    /// let devices = (0..4).map(|_| Device::auto()?.isolated()).collect::<Result<Vec<_>>>()?;
+    /// let mesh = Mesh::local(&devices, [2, 2])?;
+    /// assert_eq!(mesh.local_ranges([5, 8], &[Shard(0), Shard(1)])?[3], [3..5, 4..8]);
+    /// # Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn local(devices: &[Device], shape: impl AsRef<[usize]>) -> Result<Mesh> {
         call("Mesh::local", || {
@@ -86,6 +96,16 @@ impl Mesh {
     /// GPUs, which talk through NCCL, or CPUs, through MPI. It needs the `mpi` feature.
     ///
     /// Dropping the last clone of it, and its last tensor, waits for the collectives that are under way.
+    ///
+    /// ```no_run
+    /// # use latens::Device;
+    /// # use latens::shard::{Mesh, Placement::*, World};
+    /// let world = World::get()?;
+    /// let mesh = Mesh::join(&Device::cuda(world.local_rank)?, [world.size])?;
+    /// let total = mesh.positions([100], &[Shard(0)])?.sum(..)?.distribute(&mesh, &[Replicate])?;
+    /// assert_eq!(total.item::<i64>()?, 4950);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn join(device: &Device, shape: impl AsRef<[usize]>) -> Result<Mesh> {
         call("Mesh::join", || {

@@ -28,12 +28,12 @@ mod rules;
 
 use std::ops::Range;
 
-use latens_ir::{ensure, err};
+use latens_ir::ensure;
 
 pub use self::mesh::{Mesh, MeshStats, World};
 pub(crate) use self::pieces::Shards;
 pub use self::placement::Placement;
-pub(crate) use self::placement::Sharding;
+pub(crate) use self::placement::{Placements, Sharding};
 pub(crate) use self::record::record;
 use crate::record::{Home, call};
 use crate::{DType, Result, Scalar, Tensor, grad, ops};
@@ -44,6 +44,18 @@ impl Tensor {
     ///
     /// Across processes every rank must make the same calls in the same order, and a plain tensor must be
     /// the same on all. This waits as [`shape`](Self::shape) does.
+    ///
+    /// ```
+    /// # use latens::shard::{Mesh, Placement::*};
+    /// # use latens::{Device, Tensor};
+    /// # let device = Device::auto()?;
+    /// # let mesh = Mesh::local(&[device.isolated()?, device.isolated()?], [2])?;
+    /// let rows = Tensor::new([[1, 2], [3, 4]], &device)?.distribute(&mesh, &[Shard(0)])?;
+    /// let columns = rows.distribute(&mesh, &[Shard(1)])?; // an all-to-all
+    /// assert_eq!(columns.local_shards()[1].to_vec::<i32>()?, [2, 4]);
+    /// assert_eq!(mesh.stats().collectives, 1);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
         call("distribute", || {
@@ -52,14 +64,29 @@ impl Tensor {
                 Some(shards) if shards.sharding.mesh == *mesh && *shards.sharding.placements == *placements => {
                     Ok(x.clone())
                 }
-                Some(shards) if shards.sharding.mesh == *mesh => Ok(target.holding(shards.moved(placements, true)?)),
-                _ => Ok(target.holding(target.scatter(&Tensor::plain(x.whole()?.into_owned()), true)?)),
+                Some(shards) if shards.sharding.mesh == *mesh => {
+                    mesh.together(|| Ok(target.holding(shards.moved(placements, true)?)))
+                }
+                _ => {
+                    let whole = Tensor::plain(x.whole()?.into_owned());
+                    mesh.together(|| Ok(target.holding(target.scatter(&whole, true)?)))
+                }
             })
         })
     }
 
     /// A tensor of `shape` from its pieces: one for each of [`Mesh::devices`], on that device, with the lengths
-    /// of its [`Mesh::local_ranges`]. Replicas must be equal.
+    /// of its [`Mesh::local_ranges`]. Replicas must be equal. A gradient through this is an error.
+    ///
+    /// ```
+    /// # use latens::shard::{Mesh, Placement::*};
+    /// # use latens::{Device, Tensor};
+    /// let [first, second] = [Device::auto()?.isolated()?, Device::auto()?.isolated()?];
+    /// let parts = [Tensor::new([1, 2], &first)?, Tensor::new([3], &second)?];
+    /// let x = Tensor::from_local(parts, [3], &Mesh::local(&[first, second], [2])?, &[Shard(0)])?;
+    /// assert_eq!(x.to_vec::<i32>()?, [1, 2, 3]);
+    /// # latens::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn from_local(
         parts: impl IntoIterator<Item: AsRef<Tensor>>,
@@ -107,11 +134,12 @@ impl Tensor {
     }
 
     /// Its pieces in this process, one for each of [`Mesh::devices`]. A plain tensor is its own one piece.
+    /// A gradient through this is an error.
     #[track_caller]
     pub fn local_shards(&self) -> Vec<Tensor> {
-        let pieces =
-            |whole: &[&Tensor]| whole[0].shards().map(|shards| shards.pieces.to_vec()).ok_or(err!(Internal, "plain"));
-        call("local_shards", || grad::without_rule(&[self], &pieces)).unwrap_or_else(|_| vec![self.clone()])
+        let Some(shards) = self.shards() else { return vec![self.clone()] };
+        let pieces = call("local_shards", || grad::without_rule(&[self], &|_| Ok(shards.pieces.to_vec())));
+        pieces.expect("nothing is recorded")
     }
 }
 

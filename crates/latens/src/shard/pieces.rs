@@ -38,9 +38,9 @@ impl Sharding {
     }
 
     /// The tensor whose pieces `make` gives, from their devices and regions.
-    pub fn make(self, make: impl Fn(&Device, &Region) -> Result<Tensor>) -> Result<Tensor> {
-        let pieces = self.mesh.each_piece(|piece| make(&self.mesh.devices()[piece], &self.region(piece)))?;
-        Ok(self.into_tensor(pieces))
+    pub fn make(&self, make: impl Fn(&Device, &Region) -> Result<Tensor>) -> Result<Tensor> {
+        let pieces = self.mesh.devices().iter().enumerate().map(|(piece, device)| make(device, &self.region(piece)));
+        self.mesh.together(|| Ok(self.holding(pieces.collect::<Result<_>>()?)))
     }
 
     /// The pieces of a plain tensor. Those that are to `last` do not keep the whole alive.
@@ -139,6 +139,23 @@ impl Tensor {
             Some(_) => self.collected(device),
             None => Ok(self.clone()),
         }
+    }
+
+    /// The same tensor, with its replicas cut as `like` is wherever that moves nothing.
+    pub(crate) fn cut_like(&self, like: &[Placement]) -> Result<Tensor> {
+        let Some(shards) = self.shards() else { return Ok(self.clone()) };
+        let (own, mut placements) = (&shards.sharding.placements, shards.sharding.placements.clone());
+        for (along, wanted) in like.iter().enumerate() {
+            if own[along] == Replicate && matches!(wanted, Shard(_)) && !own[along..].contains(wanted) {
+                placements[along] = *wanted;
+            }
+        }
+        if placements == *own {
+            return Ok(self.clone());
+        }
+        let cut =
+            |_: [&Tensor; 1]| Ok(shards.sharding.with(&placements).into_tensor(shards.moved(&placements, false)?));
+        grad::with_formula([self], cut, |_, _, g| Ok([g.clone()]))
     }
 
     /// The same tensor with no `Partial`. If its last axis is to be whole, a device's share is moved to the first

@@ -26,6 +26,10 @@ struct Choice {
 }
 
 pub fn record(apply: &Apply, inputs: &[Input], mesh: &Mesh) -> Result<Tensor> {
+    mesh.together(|| on_mesh(apply, inputs, mesh))
+}
+
+fn on_mesh(apply: &Apply, inputs: &[Input], mesh: &Mesh) -> Result<Tensor> {
     let mut shapes: [&[usize]; 3] = [&[]; 3];
     for (shape, input) in shapes.iter_mut().zip(inputs) {
         *shape = input.shape()?;
@@ -54,15 +58,12 @@ pub fn record(apply: &Apply, inputs: &[Input], mesh: &Mesh) -> Result<Tensor> {
         let inputs: SmallVec<[_; 3]> = (0..inputs.len()).map(operand).collect();
         on_device(Apply { op: local_op(&apply.op, &sharding, piece), compute: apply.compute, guard }, &inputs)
     };
-    let mut pieces = match apply.op {
-        Op::View(_) => (0..mesh.devices().len()).map(on_piece).collect(),
-        _ => mesh.each_piece(on_piece),
-    }?;
+    let mut pieces = (0..mesh.devices().len()).map(on_piece).collect::<Result<_>>()?;
     // Only a sum can stay undone.
     for along in 0..mesh.shape().len() {
         let Some(op) = choice.fold.map(ReduceOp::combiner).filter(|&op| op != MapOp::Add) else { break };
         if sharding.placements[along] == Partial && mesh.shape()[along] > 1 {
-            pieces = Line::new(&sharding, along, Replicate).all_reduce(&pieces, op)?;
+            pieces = Line::new(&sharding, along, Replicate, op).all_reduce(&pieces)?;
         }
         sharding.placements[along] = sharding.summed()[along];
     }
@@ -139,14 +140,10 @@ fn pieces_of<'a>(tensor: &'a Tensor, mesh: &Mesh, placements: &[Placement]) -> R
     }
 }
 
-/// A guard's tensors stay where they are, but each replica of the result must see all of them.
+/// Each piece of the result must see all that it was computed from.
 fn guarded_pieces<'a>(guard: &Guard<'a>, result: &Sharding) -> Result<[Cow<'a, Pieces>; 2]> {
-    let placement = |along: usize| match guard.bad.placements().map(|all| all[along]) {
-        Some(Shard(axis)) if result.placements[along] != Replicate => Shard(axis),
-        _ => Replicate,
-    };
-    let placements: Placements = (0..result.placements.len()).map(placement).collect();
-    Ok([pieces_of(guard.bad, &result.mesh, &placements)?, pieces_of(guard.payload, &result.mesh, &placements)?])
+    let Sharding { mesh, placements, .. } = result.beside(guard.bad.shape()?)?;
+    Ok([pieces_of(guard.bad, &mesh, &placements)?, pieces_of(guard.payload, &mesh, &placements)?])
 }
 
 /// `op`, with the lengths of one piece of its result.

@@ -31,7 +31,7 @@ fn change(now: &mut Sharding, pieces: Pieces, along: usize, to: Placement, last:
         now.placements[along] = to;
         return Ok(pieces);
     }
-    let line = Line::new(now, along, to);
+    let line = Line::new(now, along, to, MapOp::Add);
     now.placements[along] = to;
     let each = |make: &dyn Fn(&Tensor, usize, usize) -> Result<Tensor>| {
         pieces.iter().enumerate().map(|(at, piece)| make(piece, at, now.mesh.coordinate(at, along))).collect()
@@ -52,7 +52,7 @@ fn change(now: &mut Sharding, pieces: Pieces, along: usize, to: Placement, last:
         (Shard(axis), Replicate) => line.all_gather(&pieces, axis),
         (Shard(axis), Shard(other)) => line.all_to_all(&pieces, axis, other),
         (Partial, Shard(axis)) => line.reduce_scatter(&pieces, axis),
-        (Partial, _) => line.all_reduce(&pieces, MapOp::Add),
+        (Partial, _) => line.all_reduce(&pieces),
     }
 }
 
