@@ -53,5 +53,4 @@ pub use survey::{Finding, survey};
 pub use tensor::Tensor;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
+mod manual;
