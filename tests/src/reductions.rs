@@ -44,6 +44,24 @@ fn a_rows_bits_depend_on_neither_strides_nor_the_other_rows() -> Result<()> {
 }
 
 #[test]
+fn rows_of_any_length_are_mapped_after_their_reduction() -> Result<()> {
+    let device = device();
+    for len in LENGTHS.into_iter().chain([257, 511, 4095]) {
+        let x = (noise(&[11, len], DType::F32, len as u64, &device)? * 100).cast(DType::I32)?;
+        let host = x.to_ndarray::<i32>()?;
+        let expected = &host - host.fold_axis(Axis(1), i32::MIN, |a, b| *a.max(b)).insert_axis(Axis(1));
+        // One kernel writes elements of three sizes, and may write over its input.
+        let below = &x - x.max(Keep(1))?;
+        let (wide, is_top) = (below.cast(DType::F64)?, below.eq(0)?);
+        drop(x);
+        assert_eq!(below.to_ndarray::<i32>()?, expected, "{len}");
+        assert_eq!(wide.to_ndarray::<f64>()?, expected.mapv(f64::from), "{len}");
+        assert_eq!(is_top.to_ndarray::<bool>()?, expected.mapv(|below| below == 0), "{len}");
+    }
+    Ok(())
+}
+
+#[test]
 fn long_float_sums_do_not_stall() -> Result<()> {
     everywhere(|device| {
         let ones = Tensor::ones([20_000_000, 2], DType::F32, device)?;

@@ -36,9 +36,8 @@ fn token_by_token_gives_the_logits_of_all_at_once() -> Result<()> {
 fn a_growing_cache_is_neither_copied_nor_compiled_for() -> Result<()> {
     let (config, device) = (Config { symbols: 50, context: 16_384, ..TINY }, Device::auto()?.isolated()?);
     let mut decoder = Decoder::new(config, config.random_weights(&mut Rng::new(0), &device)?, DType::F32)?;
-    let mut feed = |count| {
-        (0..count).try_for_each(|_| decoder.feed(&Tensor::new([7], &device)?)?.wait()).map(|()| device.stats())
-    };
+    let mut feed =
+        |count| (0..count).try_for_each(|_| decoder.feed(&Tensor::new([7], &device)?)?.wait()).map(|()| device.stats());
     let (early, late) = (feed(5)?, feed(200)?);
     assert!(early.kernels_compiled > 0 && late.kernels_compiled == early.kernels_compiled, "{early:?} {late:?}");
     // There is no room for a copy of one layer's keys.

@@ -6,7 +6,7 @@ use latens::io::{load_npy, load_npz, load_safetensors, save_npy, save_npz, save_
 use latens::linalg::{Polar, PolarMethod, PolarOptions, Triangle};
 use latens::random::{Replacement, Rng};
 use latens::shard::{Mesh, World};
-use latens::testing::{pause, simulate_error};
+use latens::testing::{Fault, Injected, inject, pause, simulate_error};
 use latens::*;
 use pollster::FutureExt;
 
@@ -305,6 +305,9 @@ calls! {
         Tensor::to_ndarray::<f32>(&a.tensor());
         Tensor::wait(&a.tensor());
         Tensor::to_vec_async::<f32>(&a.tensor()).block_on();
+        Tensor::explain(&a.tensor()).map(|plan| format!("{plan} {plan:#} {plan:?}"));
+        Explanation::launches(&a.tensor().explain()?);
+        Explanation::graphviz(&a.tensor().explain()?);
         ToString::to_string(&a.tensor());
         format!("{:.65535} {0:#?}", a.tensor());
         load_npy(a.path(FILES), a.device());
@@ -335,6 +338,9 @@ calls! {
         Device::set_memory_limit(a.device(), a.pick([None, Some(0), Some(u64::MAX)]));
         simulate_error(a.device()).map(drop);
         pause(a.device());
+        inject(&a.device().isolated()?, Fault::Launch, a.count() as u64..a.count() as u64).has_fired();
+        Injected::has_fired(&inject(&a.device().isolated()?, Fault::Allocation, 0..u64::MAX));
+        survey().len();
         parse_size(&a.text());
         AsyncLevel::try_from(a.pick([0_u8, 3, 255]));
         DType::size(a.dtype());

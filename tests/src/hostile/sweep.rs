@@ -74,7 +74,7 @@ fn sweep(calls: &'static [Call], hardware: Device, rounds: u64) -> Result<()> {
     let (sender, progress) = channel();
     let caller = std::thread::spawn(move || {
         let (mut place, tell) = (Place::on(&hardware)?, |news| drop(sender.send(news)));
-        for call in calls.iter().filter(|c| std::env::var("ONLY").map_or(true, |o| o == c.name())) {
+        for call in calls {
             match repeat(call, rounds, &place, &tell) {
                 Ok(false) if rounds >= ROUNDS && !MAY_ALWAYS_FAIL.contains(&call.name().as_str()) => {
                     tell(Progress::Fault("no call was valid".into()));
@@ -90,8 +90,7 @@ fn sweep(calls: &'static [Call], hardware: Device, rounds: u64) -> Result<()> {
     });
     let (mut current, mut faults) = (String::new(), Vec::new());
     loop {
-        match progress.recv_timeout(std::env::var("PAT").map_or(PATIENCE, |s| Duration::from_secs(s.parse().unwrap())))
-        {
+        match progress.recv_timeout(PATIENCE) {
             Ok(Progress::Began(text)) => current = format!("{text} with"),
             Ok(Progress::Drew(drawn)) => current.extend([" ", &drawn]),
             Ok(Progress::Fault(fault)) => faults.push(format!("{current}: {fault}")),

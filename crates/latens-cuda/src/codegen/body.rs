@@ -41,6 +41,8 @@ pub struct Body<'a> {
     /// Whether each group is tested alone, being all inside its row or all outside. That spares the
     /// last warp of a short row a second path, and costs a long one some index arithmetic.
     pub is_even: bool,
+    /// The most warps in a block, if all lanes of each run a share, with their groups side by side.
+    pub whole_warps: Option<usize>,
     /// The blocks of random words that have been made: their access, stream and size of word.
     blocks: Vec<(usize, [Register; 3], usize)>,
 }
@@ -63,6 +65,7 @@ impl<'a> Body<'a> {
             late: kernel.after_reduction(),
             row_len,
             is_even: false,
+            whole_warps: None,
             blocks: Vec::new(),
         }
     }
@@ -251,19 +254,35 @@ impl<'a> Body<'a> {
 
     fn store_share(&mut self) {
         let (Share { groups, width, apart }, size) = (self.share, self.size());
-        let (mut whole, mut partial) = (Vec::new(), Vec::new());
+        let (mut whole, mut partial, mut unaligned, mut widest) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (at, instruction) in self.kernel.instructions.iter().enumerate() {
             let (Action::Store { access, value, .. }, Level::Element) = (&instruction.action, instruction.level) else {
                 continue;
             };
             let element = |index: &str| self.value(*value, &format!("g * {width} + {index}"));
+            let values = (0..width).map(|v| element(&v.to_string())).collect::<Vec<_>>().join(", ");
+            if self.is_unaligned(*access) {
+                let name = type_of(instruction.dtype);
+                let (to, shared) = (format!("p{at} + at{access}(start)"), format!("({name}*)staged[threadIdx.x / 32]"));
+                unaligned.push(format!("store_unaligned<{name}>({to}, {{{{{values}}}}}, count, {shared});"));
+                widest = widest.max(instruction.dtype.size());
+                continue;
+            }
             whole.push(if let Motion::Packed = self.motions[*access] {
-                let values: Vec<_> = (0..width).map(|v| element(&v.to_string())).collect();
-                format!("store_pack<{width}>(p{at} + at{access}(column), {{{{{}}}}});", values.join(", "))
+                format!("store_pack<{width}>(p{at} + at{access}(column), {{{{{values}}}}});")
             } else {
                 format!("UNROLLED(v, {width}) p{at}[{}] = {};", self.neighbour(*access), element("v"))
             });
             partial.push(format!("p{at}[at{access}(first + step(e))] = {};", self.value(*value, "e")));
+        }
+        if let (Some(warps), 1..) = (self.whole_warps, widest) {
+            let len = &self.row_len;
+            emit!(self.out, "__shared__ __align__(16) u8 staged[{warps}][{}];", apart * widest);
+            emit!(self.out, "UNROLLED(g, {groups}) {{");
+            emit!(self.out, "const Count start = first - threadIdx.x % 32 * {width} + g * {apart};");
+            emit!(self.out, "const u32 count = active && start < {len} ? {len} - start : 0;");
+            unaligned.iter().for_each(|line| self.out.push(line));
+            self.out.push("}");
         }
         match self.is_even {
             true => emit!(self.out, "UNROLLED(g, {groups}) if (g * {apart} < left) {{"),
@@ -276,6 +295,13 @@ impl<'a> Body<'a> {
             partial.iter().for_each(|line| self.out.push(line));
         }
         emit!(self.out, "}}");
+    }
+
+    /// Whether a warp's stores are consecutive, and only their alignment keeps them from being packed.
+    fn is_unaligned(&self, access: usize) -> bool {
+        let strides = &self.kernel.accesses[access].columns;
+        let is_consecutive = strides.last() == Some(&1) && is_linear(&self.kernel.columns, strides);
+        self.whole_warps.is_some() && is_consecutive && !matches!(self.motions[access], Motion::Packed)
     }
 
     /// Random words touch no memory, so they need no bounds. Neighbours share their blocks, as do the

@@ -75,6 +75,7 @@ fn resident(mut body: Body, leaves: Leaves) -> Generated {
     let (lanes, warps) = (leaves.per_tile, leaves.count.div_ceil(WARP).next_power_of_two());
     let (threads, max_threads, per_block) =
         if warps == 1 { (THREADS, THREADS, THREADS / lanes) } else { (leaves.count, warps * WARP, 1) };
+    body.whole_warps = (lanes == WARP).then_some(max_threads / WARP);
     if warps == 1 {
         emit!(body.out, "const u32 leaf = threadIdx.x % {lanes};");
         enter_row(&mut body, &format!("(Count)block * {per_block} + threadIdx.x / {lanes}"), "leaf == 0");

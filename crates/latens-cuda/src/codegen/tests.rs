@@ -94,8 +94,16 @@ fn random(dtype: DType, shape: [usize; 2]) -> Program {
 #[ignore = "needs NVRTC; .ci/run installs it and runs this"]
 fn every_kind_of_kernel_compiles() {
     let mut programs: Vec<_> = DType::ALL.into_iter().map(ops_on).collect();
-    let shapes =
-        [[1, 1, 1], [5, 7, 3], [4, 8, 100], [2, 3, 4096], [2, 3000, 50], [70_000, 3, 9000], [4, 1 << 15, 1 << 16]];
+    let shapes = [
+        [1, 1, 1],
+        [5, 7, 3],
+        [4, 8, 100],
+        [2, 3, 4096],
+        [2, 3, 4095],
+        [2, 3000, 50],
+        [70_000, 3, 9000],
+        [4, 1 << 15, 1 << 16],
+    ];
     let mut dtypes = [DType::F32, DType::U8, DType::F64, DType::BF16, DType::I64].into_iter().cycle();
     for shape in shapes {
         for axes in [&[][..], &[2], &[0, 1], &[0, 2]] {
@@ -132,9 +140,15 @@ fn every_kind_of_kernel_compiles() {
         tasks.extend([Factor::Qr, Factor::Polar { coarse: false }].map(factoring));
     }
     sources.extend(tasks.iter().flat_map(super::generate).map(|kernel| kernel.source));
-    for mark in
-        ["= fold_down", "= fold_warps", "if (!is_last_block", "typedef u64 Count", "load_pack<4>", "const u32 lane ="]
-    {
+    for mark in [
+        "= fold_down",
+        "= fold_warps",
+        "if (!is_last_block",
+        "typedef u64 Count",
+        "load_pack<4>",
+        "u8 staged[",
+        "lane = threadIdx.x /",
+    ] {
         assert!(sources.iter().any(|source| source.contains(mark)), "no kernel has `{mark}`");
     }
     // The oldest architecture differs only in scalar ops, which the widest kernels hold.

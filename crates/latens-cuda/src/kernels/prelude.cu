@@ -47,6 +47,16 @@ template <int N, class T> INLINE void load_pack(T* values, const T* from) {
 
 template <int N, class T> INLINE void store_pack(T* to, const Pack<T, N> pack) { *(Pack<T, N>*)to = pack; }
 
+// Stores the 128 neighbours that a warp holds, four to a lane, as far as `count`. They change lanes in the warp's
+// own `shared` memory, so that each instruction fills whole sectors though `to` is not aligned.
+template <class T> INLINE void store_unaligned(T* to, const Pack<T, 4> pack, u32 count, T* shared) {
+  const u32 lane = threadIdx.x % 32;
+  __syncwarp();
+  store_pack<4>(shared + 4 * lane, pack);
+  __syncwarp();
+  UNROLLED(i, 4) if (32 * i + lane < count) to[32 * i + lane] = shared[32 * i + lane];
+}
+
 // n / len. For 32 bits, `magic` holds a multiplier in its low half and a shift in its high half.
 INLINE u32 divide(u32 n, u32 len, u64 magic) { return (__umulhi(n, (u32)magic) + n) >> (u32)(magic >> 32); }
 INLINE u64 divide(u64 n, u64 len, u64 magic) { return n / len; }
