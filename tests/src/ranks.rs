@@ -114,13 +114,14 @@ fn at_level_0_every_rank_hears_of_a_failure_at_the_call() -> Result<()> {
         let mesh = Mesh::join(&at_level(AsyncLevel::Sync), [world.size])?;
         let (x, share) = (mesh.full([1024, 1024], 1, DType::F32, &[Shard(0)])?, (4 << 20) / world.size as u64);
         let (turned, limit) = (x.transpose(0, 1)?, |room: u64| (world.rank == 1).then_some(share + room));
+        let is_refused = |result| fails(result, ErrorKind::OutOfMemory, &["(on rank 1)"]).as_async().is_none();
         // There is room for the parts to arrive, but not to join them; and then none for a copy.
         mesh.devices()[0].set_memory_limit(limit(5 << 20));
-        let gathered = [replicated(&x), x.flip(0)];
+        assert!(is_refused(replicated(&x)));
+        assert!(is_refused(x.flip(..)));
         mesh.devices()[0].set_memory_limit(limit(4096));
-        for result in gathered.into_iter().chain([turned.contiguous(), turned.distribute(&mesh, &[Partial])]) {
-            assert!(fails(result, ErrorKind::OutOfMemory, &["(on rank 1)"]).as_async().is_none());
-        }
+        assert!(is_refused(turned.contiguous()));
+        assert!(is_refused(turned.distribute(&mesh, &[Partial])));
         assert_eq!(replicated(&x.sum(..)?)?.item::<f64>()?, 1_048_576.0);
         Ok(())
     })

@@ -296,7 +296,9 @@ impl<'a> Arguments<'a> {
             "elsewhere" => x.to_device(&self.mesh().devices()[1]),
             "sharded" => {
                 let last = Placement::Shard(x.ndim()?.saturating_sub(1));
-                x.distribute(self.mesh(), &[self.pick([Placement::Shard(0), last, Placement::Partial])])
+                // The other terms of a huge sum would be healthy zeros, which take minutes to run through.
+                let summed = if x.size()? > 100 { Placement::Replicate } else { Placement::Partial };
+                x.distribute(self.mesh(), &[self.pick([Placement::Shard(0), last, summed])])
             }
             "failed" => Ok(self.failed_operator()),
             _ => Ok(x),

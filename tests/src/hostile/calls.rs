@@ -225,7 +225,7 @@ calls! {
     INDEXING {
         Tensor::take(&a.tensor(), &a.tensor(), a.axis());
         Tensor::take_along_axis(&a.tensor(), &a.tensor(), a.axis());
-        Tensor::index_one_hot(&a.tensor(), &a.tensor(), a.axis());
+        Tensor::index_one_hot(&a.tensor(), &if a.flag() { a.tensor() } else { a.tensor().argmax(0)? }, a.axis());
         Tensor::scatter_add(&a.tensor(), &a.tensor(), &a.tensor(), a.axis());
         Tensor::one_hot(&a.tensor(), a.count(), a.dtype());
         Tensor::nonzero(&a.tensor());

@@ -30,7 +30,8 @@ fn exports(crates: &Path) -> Vec<(String, String)> {
                 None => Vec::from_iter(words(item).nth(1)),
             };
             let home = if names[0].starts_with("latens_") { names[0].replace('_', "-") } else { "latens".into() };
-            exports.extend(names.iter().map(|name| (home.clone(), name.to_string())));
+            let items = names.iter().filter(|name| !item.starts_with(&format!("use {name}::")));
+            exports.extend(items.map(|name| (home.clone(), name.to_string())));
         }
     }
     exports

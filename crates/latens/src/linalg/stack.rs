@@ -80,6 +80,10 @@ impl Stack {
     /// A 1 for each matrix. It fails if a matrix is invalid or its status is not 0, which `explain`
     /// then puts into words. A result depends on that by being multiplied with it.
     pub fn verdict(&self, status: &Tensor, explain: fn(i64) -> String) -> Result<Tensor> {
+        // There may be very many empty matrices, and none can be at fault.
+        if self.a.size()? == 0 {
+            return self.peak.ones_like();
+        }
         let code = self.invalid.select(0, status.abs()?.cast(DType::U32)?)?;
         let (bad, batch) = ((&self.invalid | status.ne(0)?).checked()?, self.batch.clone());
         let payload = (iota(bad.shape()?, &bad)? * (1_i64 << 22) + code.minimum((1 << 22) - 1)?).checked()?;
