@@ -18,6 +18,7 @@ pub struct Decoder {
 struct Cache {
     /// Each layer's keys and values, [1, heads, context, size].
     layers: Vec<[Tensor; 2]>,
+    context: usize,
     len: usize,
 }
 
@@ -35,7 +36,7 @@ impl Decoder {
         let shape = [1, config.heads, config.context, config.width / config.heads];
         let empty = || Tensor::zeros(shape, dtype, weights["wte.weight"].device());
         let layers = (0..config.layers).map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
-        Ok(Decoder { config, weights, dtype, cache: Cache { layers, len: 0 } })
+        Ok(Decoder { config, weights, dtype, cache: Cache { layers, context: config.context, len: 0 } })
     }
 
     /// Goes back to the start of a text.
@@ -60,11 +61,16 @@ impl Decoder {
 }
 
 impl Pass for Cache {
+    fn reach(&self, tokens: usize) -> usize {
+        (self.len + tokens).next_multiple_of(STRIDE).min(self.context)
+    }
+
     fn recall(&mut self, layer: usize, keys: Tensor, values: Tensor) -> Result<[Tensor; 2]> {
-        let (start, end) = (self.len, self.len + keys.shape()?[2]);
+        let tokens = keys.shape()?[2];
+        let (start, end, reach) = (self.len, self.len + tokens, self.reach(tokens));
         let extend = |stored: &mut Tensor, new: Tensor| {
             *stored = stored.slice_set(s![.., .., start..end], new)?;
-            stored.slice(s![.., .., ..end.next_multiple_of(STRIDE)])
+            stored.slice(s![.., .., ..reach])
         };
         let [stored_keys, stored_values] = &mut self.layers[layer];
         Ok([extend(stored_keys, keys)?, extend(stored_values, values)?])

@@ -55,6 +55,11 @@ impl Config {
 
 /// What differs between training and generating.
 pub trait Pass {
+    /// The number of keys that `recall` gives for this many new tokens.
+    fn reach(&self, tokens: usize) -> usize {
+        tokens
+    }
+
     /// The keys and values to attend to, given those of the new tokens. All are [batch, heads, tokens, size].
     fn recall(&mut self, _layer: usize, keys: Tensor, values: Tensor) -> Result<[Tensor; 2]> {
         Ok([keys, values])
@@ -79,10 +84,12 @@ impl Model<'_> {
         let [_, tokens] = ids.dims()?;
         let places = self.weights["wpe.weight"].slice(s![start..start + tokens])?;
         let mut x = self.weights["wte.weight"].take(ids, 0)?.cast(DType::F32)? + places;
+        let count = |len| Tensor::arange(0..len, DType::I64, ids.device());
+        let is_visible = count(pass.reach(tokens))?.le(count(tokens)?.expand_dims(1)? + start)?;
         for layer in 0..self.config.layers {
             let name = |part: &str| format!("h.{layer}.{part}");
-            let mixed =
-                self.attend(&self.linear(&self.norm(&x, &name("ln_1"))?, &name("attn.c_attn"))?, layer, start, pass)?;
+            let qkv = self.linear(&self.norm(&x, &name("ln_1"))?, &name("attn.c_attn"))?;
+            let mixed = self.attend(qkv, &is_visible, layer, pass)?;
             x += pass.dropout(self.linear(&mixed, &name("attn.c_proj"))?)?;
             let hidden = gelu(&self.linear(&self.norm(&x, &name("ln_2"))?, &name("mlp.c_fc"))?.cast(DType::F32)?)?;
             x += pass.dropout(self.linear(&hidden, &name("mlp.c_proj"))?)?;
@@ -98,15 +105,11 @@ impl Model<'_> {
             .cast(DType::F32)
     }
 
-    fn attend(&self, qkv: &Tensor, layer: usize, start: usize, pass: &mut impl Pass) -> Result<Tensor> {
+    fn attend(&self, qkv: Tensor, is_visible: &Tensor, layer: usize, pass: &mut impl Pass) -> Result<Tensor> {
         let ([batch, tokens, _], Config { heads, width, .. }) = (qkv.dims()?, self.config);
         let [q, k, v] = qkv.split(2)?.map(|x| x.reshape([batch, tokens, heads, width / heads])?.transpose(1, 2));
         let [keys, values] = pass.recall(layer, k?, v?)?;
         let scores = q?.matmul(&keys.matrix_transpose()?)?.cast(DType::F32)? * ((width / heads) as f64).sqrt().recip();
-        let spread = |len, shape| {
-            Tensor::arange(0..len, DType::I64, qkv.device())?.reshape(shape)?.broadcast_to(scores.shape()?)
-        };
-        let is_visible = spread(keys.shape()?[2], [1, -1])?.le(spread(tokens, [-1, 1])? + start)?;
         let shares = is_visible.select(&scores, f64::NEG_INFINITY)?.softmax(-1)?.cast(self.dtype)?;
         shares.matmul(&values)?.transpose(1, 2)?.reshape([batch, tokens, width])
     }
@@ -122,7 +125,7 @@ impl Model<'_> {
     }
 
     fn pair(&self, name: &str) -> [&Tensor; 2] {
-        ["weight", "bias"].map(|part| &self.weights[&format!("{name}.{part}")])
+        [".weight", ".bias"].map(|part| &self.weights[&[name, part].concat()])
     }
 }
 

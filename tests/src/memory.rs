@@ -325,3 +325,19 @@ fn an_unwritten_result_does_not_keep_larger_dead_inputs_alive() -> Result<()> {
     assert_eq!((device.stats().bytes_in_use, sum.to_vec::<f32>()?), (4 * MIB as u64, expected));
     Ok(())
 }
+
+#[test]
+fn an_unwritten_tensor_keeps_its_source_for_as_long_as_it_is_wanted() -> Result<()> {
+    let device = dropping(AsyncLevel::Deferred);
+    let x = Tensor::ones([512, 512], DType::BF16, &device)?;
+    x.wait()?;
+    // The widened product is not written, since the narrow one is half its size.
+    let wide = x.matmul(&x)?.cast(DType::F32)?;
+    assert_eq!(wide.sum(..)?.item::<f64>()?, 512_f64.powi(3));
+    device.sync()?;
+    assert!(!wide.is_resident());
+    assert_eq!(launches(&device, || wide.max(1))?, 1, "the product must not run again");
+    drop(wide);
+    eventually(|| device.stats().bytes_in_use == MIB as u64 / 2);
+    Ok(())
+}

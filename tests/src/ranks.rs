@@ -154,6 +154,9 @@ fn ranks_that_disagree_get_an_error() -> Result<()> {
         fails(moved.wait(), ErrorKind::InvalidArgument, &["disagree", "same order"]);
         fails(replicated(&x)?.wait(), ErrorKind::Device, &["broken"]);
         assert_eq!(x.local_shards()[0].sum(..)?.item::<f32>()?, 0.0);
+        // One rank alone takes a mean, while the others go on to another sum of the same shape.
+        let x = line(world)?.zeros([8], DType::F32, &[Shard(0)])?;
+        fails(if world.rank == 0 { x.mean(0) } else { x.norm(0) }?.wait(), ErrorKind::InvalidArgument, &["disagree"]);
         // Both are all-reduces of one shape.
         let x = line(world)?.zeros([8], DType::F32, &[Shard(0)])?;
         fails(if world.rank == 1 { x.max(0) } else { x.min(0) }?.wait(), ErrorKind::InvalidArgument, &["disagree"]);

@@ -20,4 +20,4 @@ mod written;
 
 pub use graph::{Demand, Fusion, Graph, Op, OpKind, Operand, Options, ScalarId, Structure, ValueId, ViewId};
 pub use schedule::{Block, Home, Schedule, schedule};
-pub use steps::{Output, Plan, ScalarSource, Seed, Step, plan};
+pub use steps::{Output, Plan, ScalarSource, Seed, Step, Unwritten, plan};

@@ -14,9 +14,18 @@ pub struct Plan {
     /// In order.
     pub steps: Vec<Step>,
     /// Held values that no step writes. The runtime keeps their recipes.
-    pub unwritten: Vec<ValueId>,
-    /// Those of them that are made from far fewer bytes than they would take.
-    pub widened: Vec<ValueId>,
+    pub unwritten: Vec<Unwritten>,
+}
+
+/// A held value that no step writes.
+#[derive(Debug)]
+pub struct Unwritten {
+    /// The value.
+    pub value: ValueId,
+    /// The written values that its recipe reads.
+    pub sources: Vec<ValueId>,
+    /// Whether those are far smaller than it would be.
+    pub is_widened: bool,
 }
 
 /// One launch, and where its arguments come from. Its buffers are the inputs, then the outputs.
@@ -88,13 +97,12 @@ pub enum ScalarSource {
 pub fn plan(structure: &Structure) -> Plan {
     let roles = role::assign(structure);
     let mut groups = fuse(structure, &roles);
-    if structure.options.fusion == Fusion::Full && std::env::var_os("K_NO_BORROW").is_none() {
+    if structure.options.fusion == Fusion::Full {
         borrow(structure, &roles, &mut groups);
     }
     let (written, unwritten) = written::choose(structure, &roles, &groups);
-    let is_widened = |&value: &ValueId| written::is_widened(structure, value, &written);
-    let widened = unwritten.iter().copied().filter(is_widened).collect();
-    let mut plan = Plan { steps: Vec::new(), unwritten, widened };
+    let unwritten = unwritten.into_iter().map(|value| written::describe(structure, value, &written)).collect();
+    let mut plan = Plan { steps: Vec::new(), unwritten };
     for mut group in groups {
         group.members = group.needed(structure, &roles, |member| written[member.index()]);
         if !group.members.is_empty() {

@@ -3,6 +3,7 @@
 use crate::fuse::Group;
 use crate::graph::{Demand, OpKind, Structure, ValueId};
 use crate::role::Role;
+use crate::steps::Unwritten;
 
 /// A held intermediate smaller than this is written: that costs less than keeping its recipe.
 pub const MIN_UNWRITTEN_BYTES: usize = 256 << 10;
@@ -46,11 +47,11 @@ pub fn choose(structure: &Structure, roles: &[Role], groups: &[Group]) -> (Vec<b
     (written, unwritten)
 }
 
-/// Whether all that the recipe of `value` reads is well under its size.
-pub fn is_widened(structure: &Structure, value: ValueId, written: &[bool]) -> bool {
-    let leaves = recipe_leaves(structure, value, written, |_| true);
-    leaves
-        .is_some_and(|leaves| is_little(leaves.iter().map(|&leaf| structure.bytes(leaf)).sum(), structure.bytes(value)))
+pub fn describe(structure: &Structure, value: ValueId, written: &[bool]) -> Unwritten {
+    let sources = recipe_leaves(structure, value, written, |_| true);
+    let bytes = sources.as_ref().map(|sources| sources.iter().map(|&source| structure.bytes(source)).sum());
+    let is_widened = bytes.is_some_and(|bytes| is_little(bytes, structure.bytes(value)));
+    Unwritten { value, sources: sources.unwrap_or_default(), is_widened }
 }
 
 /// A 16-bit float, with a bias beside it, is little beside its `F32` form.

@@ -56,6 +56,10 @@ pub struct History {
     pub listed: bool,
     /// Whether the planner left it unwritten, and it is far larger than what it is made from.
     pub is_widened: bool,
+    /// While it is wanted and not in memory, what it is to be made from.
+    sources: Vec<Weak<Node>>,
+    /// How many have it among their `sources`. It can be evicted or dropped, but is not freed for want of handles.
+    keepers: u32,
 }
 
 /// Data that has yet to reach the device.
@@ -101,6 +105,15 @@ impl State {
 
     pub fn recipe(&self) -> Option<&Recipe> {
         self.history.as_ref()?.recipe.as_ref()
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.history.as_ref().is_some_and(|history| history.keepers > 0)
+    }
+
+    /// The result must go to [`release_sources`], once this is unlocked.
+    pub fn take_sources(&mut self) -> Vec<Weak<Node>> {
+        self.history.as_mut().map(|history| std::mem::take(&mut history.sources)).unwrap_or_default()
     }
 
     pub fn take_recipe(&mut self) -> Option<Recipe> {
@@ -200,17 +213,44 @@ impl Node {
         }
     }
 
-    /// Frees storage that nobody wants. If it cannot be made again, the worker must decide.
+    /// Keeps `sources` in memory until it is there itself, or is no longer wanted. Otherwise they would go with
+    /// their handles, and making it might take the program's whole history.
+    pub fn keep(self: &Arc<Self>, sources: &[Arc<Node>]) {
+        sources.iter().for_each(|source| source.state.lock().history().keepers += 1);
+        self.state.lock().history().sources.extend(sources.iter().map(Arc::downgrade));
+        self.settle();
+    }
+
     #[cold]
     fn settle(self: &Arc<Self>) {
+        release_sources(self.free_if_unwanted());
+    }
+
+    /// Frees storage that nobody wants. If it cannot be made again, the worker must decide. Returns the sources
+    /// that it no longer needs.
+    fn free_if_unwanted(self: &Arc<Self>) -> Vec<Weak<Node>> {
         let (mut state, uses) = (self.state.lock(), self.uses());
-        let Some(storage) = state.storage.as_ref().filter(|_| uses.holds() == 0) else { return };
-        if state.recipe().is_some() || self.known.is_some() {
-            state.storage.take_if(|_| uses.is_dropped() || uses.is_abandoned());
-        } else if uses.is_abandoned() && uses.is_in_recipe() {
-            storage.owner.orphans.lock().push(Arc::downgrade(self));
-        } else {
-            self.uses.fetch_and(!DROPPED, AcqRel);
+        let is_unwanted = uses.holds() == 0 && (uses.is_dropped() || (uses.is_abandoned() && !state.is_kept()));
+        match &state.storage {
+            None if is_unwanted => return state.take_sources(),
+            None => {}
+            Some(_) if uses.holds() > 0 => {}
+            Some(_) if state.recipe().is_some() || self.known.is_some() => _ = state.storage.take_if(|_| is_unwanted),
+            Some(storage) if uses.is_abandoned() && uses.is_in_recipe() => {
+                storage.owner.orphans.lock().push(Arc::downgrade(self))
+            }
+            Some(_) => _ = self.uses.fetch_and(!DROPPED, AcqRel),
+        }
+        Vec::new()
+    }
+}
+
+/// Undoes [`Node::keep`].
+pub fn release_sources(mut sources: Vec<Weak<Node>>) {
+    while let Some(source) = sources.pop() {
+        if let Some(source) = source.upgrade() {
+            source.state.lock().history().keepers -= 1;
+            sources.extend(source.free_if_unwanted());
         }
     }
 }
@@ -219,7 +259,9 @@ impl Drop for Node {
     /// Unlinks a chain of recipes one node at a time, since it may be too long for the stack.
     #[inline]
     fn drop(&mut self) {
-        let Some(recipe) = self.state.get_mut().take_recipe() else { return };
+        let Some(history) = &mut self.state.get_mut().history else { return };
+        release_sources(std::mem::take(&mut history.sources));
+        let Some(recipe) = history.recipe.take() else { return };
         let mut operands = recipe.operands;
         while let Some(operand) = operands.pop() {
             if let Operand::Value(node, _) = operand

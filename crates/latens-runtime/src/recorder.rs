@@ -55,6 +55,8 @@ struct Product {
 }
 
 pub struct Recorder {
+    /// The device's, for the trace.
+    name: String,
     window: Window,
     jobs: Sender<Job>,
     /// `None` for the worker's private window, which nothing may hold up.
@@ -81,6 +83,7 @@ impl Recorder {
     pub fn new(jobs: Sender<Job>, pressure: Option<Arc<Pressure>>, shared: &Shared) -> Recorder {
         let (window, first, heaviest, carried) = Default::default();
         Recorder {
+            name: format!("{}{}", shared.name, if pressure.is_none() { " deferred" } else { "" }),
             window,
             jobs,
             pressure,
@@ -318,7 +321,11 @@ impl Recorder {
         (self.heaviest, self.carried, self.follows_read) = (None, None, self.window.read.is_some());
         self.ramp = None;
         if let Some((opened, first)) = self.opened.take().zip(self.first) {
-            trace::since(opened, Label::new("record", format!("record {} ops from {first}", self.entries)));
+            trace::recorded(
+                &self.name,
+                opened,
+                Label::new("record", format!("record {} ops from {first}", self.entries)),
+            );
         }
         let (next, len) = (Window { policy: self.window.policy, ..Window::default() }, self.window.ops.len());
         let mut window = std::mem::replace(&mut self.window, next);

@@ -29,7 +29,7 @@ pub fn kind(step: &Step) -> String {
             format!("fused {what} of {} by {}", kernel.row_count(), kernel.row_len())
         }
         Some(Task::Matmul(task)) => {
-            format!("library product, {} of {} by {} by {}", task.batch, task.m, task.k, task.n)
+            format!("library product of [{0}, {1}, {2}] and [{0}, {2}, {3}]", task.batch, task.m, task.k, task.n)
         }
         Some(Task::Scan(_)) => "scan".into(),
         Some(Task::Argsort(_)) => "sort".into(),

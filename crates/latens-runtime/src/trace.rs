@@ -116,6 +116,14 @@ pub fn since(start: Instant, label: Label) {
     }
 }
 
+/// The recording of a window, which several threads may have had a part in.
+#[cold]
+pub fn recorded(device: &str, start: Instant, label: Label) {
+    if let Some(trace) = get() {
+        trace.write(&format!("callers of {device}"), label, [start, Instant::now()], false);
+    }
+}
+
 /// An event on a stream of `device`. It is written once the device has passed both stamps.
 pub fn launched(device: &str, label: Label, stamps: Stamps) {
     let Some(trace) = get() else { return };

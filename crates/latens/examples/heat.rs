@@ -20,7 +20,7 @@ struct Options {
     /// The number of time steps
     #[arg(long, default_value_t = 1000)]
     steps: u32,
-    /// The picture to write
+    /// The PNG file to write
     #[arg(long, default_value = "heat.png")]
     out: PathBuf,
 }

@@ -279,3 +279,43 @@ fn gradients_on_a_mesh_agree_and_have_their_parameters_placements() -> Result<()
     );
     Ok(())
 }
+
+#[test]
+fn a_bad_index_has_the_same_message_in_both_passes() -> Result<()> {
+    let device = device();
+    let (table, index) = (noise(&[5, 3], DType::F32, 0, &device)?, Tensor::new([9], &device)?);
+    let (value, gradient) = value_and_grad(&table, |table| table.take(&index, 0)?.sum(..))?;
+    for result in [value, gradient] {
+        fails(result.wait(), ErrorKind::Index, &["index 9", "axis 0 of length 5"]);
+    }
+    Ok(())
+}
+
+/// Nothing is uploaded in the loop, so every weight's recipe reaches back through all the earlier steps.
+#[test]
+fn training_under_a_limit_does_not_replay_earlier_steps() -> Result<()> {
+    let train = |limit: Option<u64>| {
+        let device = device();
+        device.set_drop_enabled(limit.is_some());
+        device.set_memory_limit(limit);
+        let x = noise(&[2048, 32], DType::F32, 0, &device)?;
+        let start = |seed| noise(&[32, 32], DType::F32, seed, &device).map(|w| 0.3 * w);
+        let mut weights = (1..=48).map(start).collect::<Result<Vec<_>>>()?;
+        let mut speeds = weights.iter().map(Tensor::zeros_like).collect::<Result<Vec<_>>>()?;
+        for _ in 0..5 {
+            let layers = |all: &Vec<Tensor>| all.iter().try_fold(x.clone(), |h, w| h.matmul(w)?.tanh());
+            let (loss, grads) = value_and_grad(&weights, |all| layers(all)?.square()?.mean(..))?;
+            for ((weight, speed), grad) in weights.iter_mut().zip(&mut speeds).zip(grads) {
+                *speed = 0.9 * &*speed + grad;
+                *weight -= 0.01 * &*speed;
+            }
+            loss.wait()?;
+        }
+        Result::<_>::Ok((bits(&weights[0])?, device.stats()))
+    };
+    let (expected, free) = train(None)?;
+    let (got, limited) = train(Some(free.peak_bytes * 2 / 5))?;
+    assert!(got == expected && limited.evictions > 0);
+    assert!(limited.kernels_launched < free.kernels_launched * 3 / 2, "{limited:?} against {free:?}");
+    Ok(())
+}

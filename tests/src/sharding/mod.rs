@@ -259,3 +259,37 @@ fn bad_meshes_and_placements_are_refused() -> Result<()> {
     assert_eq!(join(&parts, 4)?.to_vec::<f32>()?, [1.0; 4]);
     Ok(())
 }
+
+#[test]
+fn sums_of_half_floats_are_rounded_once() -> Result<()> {
+    let mesh = mesh(&[2]);
+    for (dtype, big) in [(DType::F16, 40_000.0), (DType::BF16, 256.0)] {
+        let x = Tensor::new([big, big, 1.0, -big, -big, 0.0], &mesh.devices()[0])?.cast(dtype)?;
+        let x = x.distribute(&mesh, &[Shard(0)])?;
+        assert_eq!([x.sum(0)?.item::<f64>()?, x.dot(&x.ones_like()?)?.item::<f64>()?], [1.0; 2], "{dtype}");
+    }
+    Ok(())
+}
+
+#[test]
+fn partial_sums_are_joined_before_they_are_reduced() -> Result<()> {
+    let mesh = mesh(&[3]);
+    let x = mesh.positions([4, 2], &[Shard(0)])?;
+    let sums = (1..=5).map(|k| (&x * k).sum(0)).collect::<Result<Vec<_>>>()?;
+    let all = Tensor::stack(&sums, 0)?.distribute(&mesh, &[Replicate])?;
+    assert_eq!((all.to_vec::<i64>()?, mesh.stats().collectives), (vec![12, 16, 24, 32, 36, 48, 48, 64, 60, 80], 1));
+    Ok(())
+}
+
+#[test]
+fn an_embeddings_gradient_moves_the_table_and_not_the_batch() -> Result<()> {
+    let mesh = mesh(&[4]);
+    let table = mesh.zeros([5, 8], DType::F32, &[Replicate])?;
+    let ids = mesh.positions([8, 100], &[Shard(0)])? % 4;
+    let gradient = latens::grad(&table, |table| (table.take(&ids, 0)? * (&ids + 1).expand_dims(-1)?).sum(..))?;
+    assert_eq!((mesh.stats().collectives, mesh.stats().bytes_moved), (1, 4 * 3 * 5 * 8 * 4));
+    assert_eq!(gradient.to_vec::<f32>()?, [200.0, 400.0, 600.0, 800.0, 0.0].map(|sum| [sum; 8]).concat());
+    let strays = ids.eq(3)?.select(9, &ids)?.flatten()?;
+    fails(table.slice(s![.., 0])?.scatter_add(&strays, &strays, 0)?.wait(), ErrorKind::Index, &["index 9"]);
+    Ok(())
+}

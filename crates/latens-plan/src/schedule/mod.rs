@@ -161,7 +161,7 @@ fn needs(structure: &Structure, plan: &Plan) -> Vec<SmallVec<[usize; 4]>> {
 fn kept(structure: &Structure, plan: &Plan) -> Vec<bool> {
     let (mut is_written, mut in_recipe) = (vec![false; structure.ops.len()], vec![false; structure.ops.len()]);
     plan.steps.iter().flat_map(|step| &step.outputs).for_each(|output| is_written[output.value.index()] = true);
-    plan.unwritten.iter().for_each(|value| in_recipe[value.index()] = true);
+    plan.unwritten.iter().for_each(|unwritten| in_recipe[unwritten.value.index()] = true);
     for value in structure.values().rev().filter(|value| !is_written[value.index()]) {
         if in_recipe[value.index()] {
             structure.op(value).reads().for_each(|read| in_recipe[read.index()] = true);

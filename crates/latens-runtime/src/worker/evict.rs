@@ -13,40 +13,57 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::{HashMap, HashMapExt};
 use latens_plan::OpKind;
-use smallvec::SmallVec;
 
+use super::cost::{dependents_cost, rebuild_cost, sources};
 use super::frame::Frame;
-use super::orphans::dependents;
 use super::recipes::is_too_deep;
 use super::{Job, Worker};
-use crate::node::{History, Node, State};
+use crate::node::{Node, State, release_sources};
 use crate::storage::Storage;
 use crate::trace::{self, Label};
 
-/// The most candidates that are scored for one eviction.
+/// The most candidates that are scored for one eviction, unless all of them are dear.
 const SCORED: usize = 128;
-/// The most evicted neighbours that are counted for one candidate, in each direction.
-const NEIGHBOURS: usize = 512;
-/// The most unseen results that are followed from one wanted tensor to the next.
-const INTERMEDIATES: usize = 12;
+/// A tensor is dear if it costs this many times what the last victims did. An optimiser's state is: it has whole
+/// steps of training behind it.
+const DEARER: f64 = 16.0;
+/// A tensor is small if the last victims were this many times larger. It frees too little to pay for its launch.
+const SMALLER: f64 = 16.0;
+/// What is left of a remembered cost after each eviction.
+const FADING: f64 = 0.98;
 /// What the cost of a tensor that a backward sweep has passed is divided by.
 const SWEPT_DISCOUNT: u64 = 8;
 /// A tensor that is needed this many steps from now counts double.
 const URGENCY: f64 = 16.0;
 /// How many ops of the queue are looked at.
-const LOOKAHEAD: usize = 8192;
-/// What any op costs beside its elements: about one launch.
-const OP_OVERHEAD: u64 = 4096;
+const LOOKAHEAD: u64 = 8192;
+
+/// How soon the running frames and the queue read each node, and how far ahead that was seen.
+struct Needs {
+    next_uses: HashMap<*const Node, u64>,
+    horizon: u64,
+}
+
+struct Entry {
+    node: Weak<Node>,
+    born: u64,
+    bytes: f64,
+    /// Its work for each byte was at least this when it was last scored.
+    rate: f64,
+}
 
 /// The nodes that have had both storage and a recipe, and the clock that ages them.
 #[derive(Default)]
 pub struct Evictable {
-    nodes: Vec<Weak<Node>>,
+    nodes: Vec<Entry>,
     /// Where the next scan starts, so that every node has its turn.
     cursor: usize,
     clock: u64,
+    /// The highest score and the most bytes among recent victims.
+    usual_score: f64,
+    usual_bytes: f64,
     /// The recipes so far.
     births: u64,
     /// The births between the last tensor that had to be recomputed and that moment.
@@ -78,7 +95,9 @@ impl Evictable {
         let mut state = node.state.lock();
         state.storage = Some(storage);
         if state.history.is_some() {
+            let sources = state.take_sources();
             drop(state);
+            release_sources(sources);
             self.adopt(node);
         }
     }
@@ -95,18 +114,19 @@ impl Evictable {
         }
         state.history().last_use = self.clock;
         if !std::mem::replace(&mut state.history().listed, true) {
+            let born = state.history().born;
             drop(state);
             if self.nodes.len() == self.nodes.capacity() {
                 self.prune();
                 self.nodes.reserve(self.nodes.len());
             }
-            self.nodes.push(Arc::downgrade(node));
+            self.nodes.push(Entry { node: Arc::downgrade(node), born, bytes: node.bytes() as f64, rate: 0.0 });
         }
     }
 
     fn prune(&mut self) {
-        self.nodes.retain(|node| {
-            node.upgrade().is_some_and(|node| {
+        self.nodes.retain(|entry| {
+            entry.node.upgrade().is_some_and(|node| {
                 let mut state = node.state.lock();
                 state.history().listed = can_evict(&state);
                 state.history().listed
@@ -114,20 +134,61 @@ impl Evictable {
         });
     }
 
-    /// Some of the nodes whose eviction would free bytes now.
-    fn candidates(&mut self) -> Vec<Arc<Node>> {
+    /// The node to evict. The first look passes over those that are dear or small.
+    fn choose(&mut self, needs: &Needs) -> Option<Arc<Node>> {
         if self.cursor >= self.nodes.len() {
             self.prune();
             self.cursor = 0;
         }
-        let is_free = |node: &Arc<Node>| {
-            let state = node.state.lock();
-            can_evict(&state) && node.bytes() > 0 && state.storage.iter().all(|storage| Arc::strong_count(storage) == 1)
-        };
-        let (before, after) = self.nodes.split_at(self.cursor);
-        let nodes = after.iter().chain(before).inspect(|_| self.cursor += 1);
-        nodes.filter_map(Weak::upgrade).filter(is_free).take(SCORED).collect()
+        let (score, victim) = self.cheapest(DEARER * self.usual_score, needs).or_else(|| {
+            self.usual_bytes = 0.0;
+            self.cheapest(f64::INFINITY, needs)
+        })?;
+        self.usual_score = score.max(FADING * self.usual_score);
+        self.usual_bytes = f64::max(victim.bytes() as f64, FADING * self.usual_bytes);
+        Some(victim)
     }
+
+    /// The lowest score below `bar`, and its node.
+    fn cheapest(&mut self, bar: f64, needs: &Needs) -> Option<(f64, Arc<Node>)> {
+        let (mut least, mut victim, mut scored, len) = (bar, None, 0, self.nodes.len());
+        for at in self.cursor..self.cursor + len {
+            if scored >= SCORED && victim.is_some() && bar.is_finite() {
+                break;
+            }
+            self.cursor = at + 1;
+            let entry = &mut self.nodes[at % len];
+            let is_swept = self.swept.contains(&entry.born);
+            if SMALLER * entry.bytes < self.usual_bytes || (entry.rate > bar && !is_swept) {
+                entry.rate *= FADING;
+                continue;
+            }
+            let Some(node) = entry.node.upgrade().filter(|node| would_free(node)) else { continue };
+            let (next_use, bytes) = (needs.next_uses.get(&Arc::as_ptr(&node)).copied(), entry.bytes);
+            let distance = next_use.unwrap_or(needs.horizon + self.clock - node.state.lock().history().last_use);
+            let weight = 1.0 + URGENCY / (distance + 1) as f64;
+            // One that may be dear is costed far enough to be passed over for a while.
+            let may_be_dear = bar.is_finite() && (entry.rate == 0.0 || entry.rate > FADING * bar);
+            let enough = (bytes * if may_be_dear { DEARER * bar } else { least / weight }) as u64;
+            let work = if next_use.is_none() && is_swept {
+                let enough = enough.saturating_mul(SWEPT_DISCOUNT).saturating_add(SWEPT_DISCOUNT);
+                rebuild_cost(&node, enough, |input| !input.uses().has_handles()) / SWEPT_DISCOUNT
+            } else {
+                let own = rebuild_cost(&node, enough, |_| true);
+                own.saturating_add(enough.checked_sub(own).map_or(0, |rest| dependents_cost(&node, rest)))
+            };
+            (entry.rate, scored) = (work as f64 / bytes, scored + 1);
+            if entry.rate * weight < least {
+                (least, victim) = (entry.rate * weight, Some(node));
+            }
+        }
+        victim.map(|victim| (least, victim))
+    }
+}
+
+fn would_free(node: &Node) -> bool {
+    let state = node.state.lock();
+    can_evict(&state) && node.bytes() > 0 && state.storage.iter().all(|storage| Arc::strong_count(storage) == 1)
 }
 
 fn can_evict(state: &State) -> bool {
@@ -149,20 +210,8 @@ impl Worker {
             return false;
         }
         let start = trace::is_on().then(std::time::Instant::now);
-        let (candidates, (next_uses, horizon)) = (self.evictable.candidates(), self.next_uses(frame));
-        let score = |node: &Arc<Node>| {
-            let History { born, last_use, .. } = *node.state.lock().history();
-            let next_use = next_uses.get(&Arc::as_ptr(node)).copied();
-            let work = if next_use.is_none() && self.evictable.swept.contains(&born) {
-                rebuild_cost(node, |input| !input.uses().has_handles()) / SWEPT_DISCOUNT
-            } else {
-                rebuild_cost(node, |_| true).saturating_add(dependents_cost(node))
-            };
-            let distance = next_use.unwrap_or(horizon + self.evictable.clock - last_use);
-            work as f64 / node.bytes() as f64 * (1.0 + URGENCY / (distance + 1) as f64)
-        };
-        let scored = candidates.iter().map(|node| (score(node), node));
-        let Some((_, victim)) = scored.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
+        let needs = self.needs(frame);
+        let Some(victim) = self.evictable.choose(&needs) else { return false };
         let mut state = victim.state.lock();
         state.storage = None;
         if let Some(site) = state.recipe().map(|recipe| recipe.site) {
@@ -172,73 +221,37 @@ impl Worker {
                 trace::since(start, Label::new("evict", name));
             }
         }
+        drop(state);
+        victim.keep(&sources(&victim));
         self.shared.counters.evictions.add(1);
         true
     }
 
-    /// How soon the running frames and the queue read each node, and how far ahead that was seen.
-    fn next_uses(&mut self, frame: Option<&Frame>) -> (HashMap<*const Node, u64>, u64) {
+    fn needs(&mut self, frame: Option<&Frame>) -> Needs {
         self.backlog.extend(self.jobs.try_iter());
-        let (mut uses, mut time) = (HashMap::default(), 0);
+        let (mut next_uses, mut time) = (HashMap::with_capacity(256), 0);
         let queued =
             self.backlog.iter().filter_map(|job| if let Job::Window(window) = job { Some(window) } else { None });
         let running = frame.into_iter().chain(self.frames.iter().rev());
         let all = running.map(|frame| (&frame.ops, frame.compiled.as_ref().map(|_| frame.remaining_steps()), None));
         for (ops, steps, read) in all.chain(queued.map(|window| (&window.ops, None, window.read.as_ref()))) {
-            let mut note = |reads: &mut dyn Iterator<Item = &Arc<Node>>| {
-                reads.for_each(|node| _ = uses.entry(Arc::as_ptr(node)).or_insert(time as u64));
-                time += 1;
+            let mut note = |node: Option<&Arc<Node>>, time: u64| {
+                node.into_iter().for_each(|node| _ = next_uses.entry(Arc::as_ptr(node)).or_insert(time))
             };
-            let node = |value: latens_plan::ValueId| ops.nodes[value.index()].as_deref();
-            match steps {
-                Some(steps) => {
-                    steps.iter().for_each(|step| note(&mut step.inputs.iter().filter_map(|&input| node(input))))
-                }
-                None => {
-                    let recorded = ops.graph.structure.ops.iter().filter(|op| op.kind != OpKind::Input);
-                    recorded.for_each(|op| note(&mut op.reads().filter_map(node)));
-                }
+            for step in steps.into_iter().flatten() {
+                step.inputs.iter().for_each(|input| note(ops.nodes[input.index()].as_deref(), time));
+                time += 1;
             }
-            note(&mut read.iter().map(|read| &*read.node));
+            // An input stands just before the op that first reads it.
+            for (op, node) in ops.graph.structure.ops.iter().zip(&ops.nodes).take_while(|_| steps.is_none()) {
+                if op.kind == OpKind::Input { note(node.as_deref(), time) } else { time += 1 }
+            }
+            note(read.map(|read| &*read.node), time);
+            time += 1;
             if time > LOOKAHEAD {
                 break;
             }
         }
-        (uses, time as u64)
+        Needs { next_uses, horizon: time }
     }
-}
-
-/// The work of a node's own recipe.
-fn cost(node: &Node) -> u64 {
-    node.state.lock().recipe().map_or(0, |recipe| recipe.work.saturating_add(OP_OVERHEAD))
-}
-
-/// The work to recompute a node: its recipe, and those of the missing ancestors that `counts`.
-fn rebuild_cost(node: &Arc<Node>, counts: impl Fn(&Node) -> bool) -> u64 {
-    let (mut total, mut seen, mut stack) = (0_u64, HashSet::default(), vec![node.clone()]);
-    while let Some(node) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
-        total = total.saturating_add(cost(&node));
-        let inputs: SmallVec<[_; 3]> = node.state.lock().recipe().iter().flat_map(|r| r.inputs()).cloned().collect();
-        let is_missing = |input: &Arc<Node>| !input.is_resident() && counts(input) && seen.insert(Arc::as_ptr(input));
-        stack.extend(inputs.into_iter().filter(is_missing));
-    }
-    total
-}
-
-/// The work to recompute the missing tensors that somebody wants and that come from this node.
-fn dependents_cost(node: &Arc<Node>) -> u64 {
-    let (mut total, mut seen, mut stack) = (0_u64, HashSet::default(), vec![(node.clone(), 0_u64, 0)]);
-    while let Some((node, on_the_way, intermediates)) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
-        for next in dependents(&node).into_iter().filter(|next| !next.is_resident() && seen.insert(Arc::as_ptr(next))) {
-            let (work, uses) = (on_the_way.saturating_add(cost(&next)), next.uses());
-            // A frame also holds what it has yet to compute, which has never been used.
-            if uses.has_handles() || (uses.holds() > 0 && next.state.lock().history().last_use > 0) {
-                total = total.saturating_add(work);
-                stack.push((next, 0, 0));
-            } else if intermediates < INTERMEDIATES {
-                stack.push((next, work, intermediates + 1));
-            }
-        }
-    }
-    total
 }

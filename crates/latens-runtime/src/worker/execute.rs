@@ -13,7 +13,7 @@ use super::Worker;
 use super::faults::Fault;
 use super::frame::Frame;
 use crate::failure::Taint;
-use crate::node::{Hold, Node, Origin, Upload};
+use crate::node::{Hold, Node, Origin, State, Upload};
 use crate::storage::Storage;
 use crate::trace::{self, Label};
 
@@ -237,7 +237,8 @@ impl Worker {
 /// Whether nothing will read the node's present storage once its one hold is let go.
 pub fn is_last_reader(node: &Arc<Node>) -> bool {
     let uses = node.uses();
-    let is_spare = || !uses.is_in_recipe() || Arc::strong_count(node) == 1 || node.state.lock().recipe().is_some();
+    let can_go = |state: &State| state.recipe().is_some() && !state.is_kept();
+    let is_spare = || !uses.is_in_recipe() || Arc::strong_count(node) == 1 || can_go(&node.state.lock());
     !uses.has_handles() && uses.holds() == 1 && is_spare()
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use latens_ir::backend::{Download, Status};
 use latens_ir::{Error, ErrorKind, Result};
-use latens_plan::{Demand, Fusion, OpKind, Options, ScalarSource, Step, ValueId};
+use latens_plan::{Demand, Fusion, OpKind, Options, ScalarSource, Step, Unwritten, ValueId};
 
 use super::Worker;
 use super::plans::Compiled;
@@ -125,7 +125,9 @@ impl Frame {
                 op.demand = Demand::Written;
             }
         }
-        compiled.plan.unwritten.iter().for_each(|value| graph.structure.ops[value.index()].demand = Demand::Unseen);
+        for Unwritten { value, .. } in &compiled.plan.unwritten {
+            graph.structure.ops[value.index()].demand = Demand::Unseen;
+        }
     }
 }
 
@@ -166,8 +168,10 @@ impl Worker {
         let compiled = self.plans.get(&graph.structure, &mut *self.backend, &self.shared.counters, &mut self.faults);
         frame.compiled = Some(compiled.clone());
         if frame.purpose == Purpose::Recorded && self.policy.keeps_recipes {
-            for value in compiled.plan.widened.iter().filter(|_| evicts) {
-                frame.node(*value).state.lock().history().is_widened = true;
+            for Unwritten { value, sources, is_widened } in &compiled.plan.unwritten {
+                let sources = Vec::from_iter(sources.iter().map(|&source| Arc::clone(frame.node(source))));
+                frame.node(*value).state.lock().history().is_widened = evicts && *is_widened;
+                frame.node(*value).keep(&sources);
             }
             // A small plan's launches are what a reader waits for, so its recipes come after them.
             frame.owes_recipes = true;

@@ -3,6 +3,7 @@
 
 mod checks;
 mod collective;
+mod cost;
 mod evict;
 mod execute;
 mod faults;

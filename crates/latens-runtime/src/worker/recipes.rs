@@ -36,7 +36,7 @@ impl Worker {
     /// Gives recipes to the results that the plan leaves unwritten, back to what it does write.
     pub(super) fn attach_unwritten_recipes(&mut self, frame: &mut Frame, plan: &Plan) {
         let mut wanted = vec![false; frame.ops.len()];
-        plan.unwritten.iter().for_each(|value| wanted[value.index()] = true);
+        plan.unwritten.iter().for_each(|unwritten| wanted[unwritten.value.index()] = true);
         let written: HashSet<_> = plan.steps.iter().flat_map(|step| &step.outputs).map(|output| output.value).collect();
         self.attach_recipes(frame, wanted, |value| written.contains(&value));
     }
@@ -91,7 +91,12 @@ impl Worker {
         for piece in missing.chunks(FRAME_RECIPES).rev() {
             let mut builder = Builder::default();
             for (node, recipe) in piece {
-                builder.recipe(self, Hold::to(node), recipe, Arc::ptr_eq(node, target));
+                // What has always been fused into its readers can be so again.
+                let stays_fused = self.policy.evicts() && missing.len() <= FRAME_RECIPES && !was_written(node);
+                let value = builder.recipe(self, Hold::to(node), recipe, Arc::ptr_eq(node, target));
+                if stays_fused && !Arc::ptr_eq(node, target) {
+                    builder.ops.graph.structure.ops[value.index()].demand = Demand::Unseen;
+                }
             }
             self.frames.push(Frame::new(builder.ops, Purpose::Recompute));
         }
@@ -107,10 +112,7 @@ impl Worker {
             if node.is_resident() || total > FRAME_RECIPES || stays_out(node) {
                 continue;
             }
-            let follows = |node: &Node| {
-                let was_written = node.state.lock().history.as_ref().is_some_and(|history| history.last_use > 0);
-                !(was_written && stays_out(node))
-            };
+            let follows = |node: &Node| !(was_written(node) && stays_out(node));
             let fuses = |(_, recipe): &(Arc<Node>, Recipe)| recipe.primitive.fuses();
             if let Some(missing) =
                 missing_ancestors(node, SPLICED_RECIPES, follows).filter(|m| !m.is_empty() && m.iter().all(fuses))
@@ -155,6 +157,10 @@ impl Worker {
         let is_widened = || node.state.lock().history.as_ref().is_some_and(|history| history.is_widened);
         node.bytes() <= room / 3 && !(self.policy.evicts() && is_widened())
     }
+}
+
+fn was_written(node: &Node) -> bool {
+    node.state.lock().history.as_ref().is_some_and(|history| history.last_use > 0)
 }
 
 /// Notes that the recipe of `dependent` reads `input`, and returns the depth of `input`.
@@ -250,7 +256,7 @@ impl Builder {
         let place =
             self.ops.push(OpKind::Primitive(recipe.primitive), recipe.compute, &node.shape, &operands, recipe.site);
         let (uses, reads_memory) = (node.uses(), recipe.inputs().next().is_some());
-        let is_wanted = uses.holds() > 1 || (uses.has_handles() && !uses.is_dropped());
+        let is_wanted = uses.holds() > 1 || ((uses.has_handles() || node.state.lock().is_kept()) && !uses.is_dropped());
         if is_target || (is_wanted && reads_memory && worker.is_worth_writing(&node)) {
             self.ops.graph.structure.ops[place.index()].demand = Demand::Written;
         }

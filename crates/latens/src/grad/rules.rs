@@ -5,9 +5,9 @@ use latens_ir::{Dims, Primitive, ReduceOp};
 
 use super::share::repeated_axes;
 use super::{Share, maps};
-use crate::ops::{fold, iota};
+use crate::ops::{fold, iota, is_picked};
 use crate::record::{Apply, Input, Op, Source, View, with_axis};
-use crate::{DType, Keep, Result, Tensor};
+use crate::{Keep, Result, Tensor};
 
 /// Gives one operand's share of the result's gradient.
 pub type Pullback = Box<dyn FnOnce(&Tensor) -> Result<Share> + Send>;
@@ -136,7 +136,7 @@ fn gather(g: &Tensor, index: &Tensor, shape: &[usize], axis: usize, is_checked: 
     let lens = |shape: &[usize], axes: &[usize]| axes.iter().map(|&at| shape[at]).collect::<Dims>();
     let (count, rest) = (numel(&lens(picked, &folded)), lens(picked, &others));
     if count == 1 {
-        return index.squeeze(axis)?.one_hot(len, DType::Bool)?.moveaxis(-1, axis)?.select(g, 0);
+        return is_picked(&index, axis, len)?.select(g, 0);
     }
     let order = [&folded[..], &others].concat();
     let rows = |x: &Tensor, rest: &[usize]| x.permute(&order)?.reshaped(&[&[count], rest].concat());

@@ -266,6 +266,9 @@ fn regions(parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Vec<Region
 }
 
 fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
+    if let Some(joined) = Tensor::of_partial_sums(parts, shape, |parts| side_by_side(parts, shape, axis, dtype)) {
+        return joined;
+    }
     let is_narrow = |part: &&Tensor| part.shape().is_ok_and(|shape| (1..=NARROW).contains(&numel(&shape[axis..])));
     if numel(shape) >= LARGE && (2..=4).contains(&parts.len()) && parts.iter().all(is_narrow) {
         return interleave(parts, shape, axis, dtype);

@@ -133,13 +133,18 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Tensor> {
         op("one_hot", [self], indexed_dtype(self, self).map(|_| dtype), move |[index]| {
-            let (all, axis, index) = (iota(&[classes], index)?, index.ndim()?, &index.expand_dims(-1)?);
-            let wanted = index.lt(0)?.select(index.cast(DType::I64)? + classes, index)?;
-            let is_it =
-                |guard: Guard| Apply::new(Primitive::Map(MapOp::Eq), DType::I64).guarded(guard).on(&[&wanted, &all]);
-            checked(index, axis, classes, is_it)?.cast(dtype)
+            is_picked(&index.expand_dims(-1)?, index.ndim()?, classes)?.cast(dtype)
         })
     }
+}
+
+/// Whether `index` picks each of `len` places along `axis`, where its own length is 1.
+pub fn is_picked(index: &Tensor, axis: usize, len: usize) -> Result<Tensor> {
+    let all = iota(&with_axis(&[1; MAX_RANK][axis..index.ndim()?], 0, len), index)?;
+    let wanted = index.lt(0)?.select(index.cast(DType::I64)? + len, index)?;
+    checked(index, axis, len, |guard| {
+        Apply::new(Primitive::Map(MapOp::Eq), DType::I64).guarded(guard).on(&[&wanted, &all])
+    })
 }
 
 fn scatter_add(x: &Tensor, index: &Tensor, values: &Tensor, axis: usize, dtype: DType) -> Result<Tensor> {
@@ -147,6 +152,16 @@ fn scatter_add(x: &Tensor, index: &Tensor, values: &Tensor, axis: usize, dtype: 
     let (len, count) = (shape[axis], given[if given.len() == 1 { 0 } else { axis }]);
     ensure!(len < 1 << 32, Shape, "an axis of {len} is past the limit of 2^32 - 1 for scatter_add");
     let picked = with_axis(shape, axis, count);
+    // As in an embedding's gradient, the devices' sums are then less to move than their values.
+    if axis == 0 && len <= count && values.shape()? == &picked[..] && given[0] == count {
+        let wide = accumulator(dtype).widened();
+        let own = |[index, values]: [&Tensor; 2]| {
+            scatter_add(&Tensor::zeros(shape, wide, values.device())?, index, values, 0, wide)
+        };
+        if let Some(sums) = Tensor::summed_over_rows([index, values], shape, own) {
+            return (x + sums?).cast(dtype);
+        }
+    }
     let keys = match given.len() {
         1 => index.reshaped(&with_axis(&[1; MAX_RANK][..shape.len()], shape.len() - 1, count))?,
         _ => index.broadcast_to(&picked)?.moveaxis(axis, -1)?,

@@ -19,7 +19,7 @@ mod view;
 pub use assemble::PadMode;
 pub use einsum::einsum;
 pub(crate) use formulas::float_limits;
-pub(crate) use index::gather;
+pub(crate) use index::{gather, is_picked};
 pub use make::Indexing;
 pub(crate) use make::{fill, iota};
 pub(crate) use map::{encode, map, with_literals};

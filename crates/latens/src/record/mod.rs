@@ -12,6 +12,7 @@ use latens_ir::Primitive;
 use smallvec::SmallVec;
 
 pub use self::call::{Body, admit, call, defer, op, op_many, try_array};
+pub use self::local::record as record_locally;
 pub use self::op::Op;
 pub use self::source::{Home, Source};
 pub use self::view::{Region, Span, View, with_axis};

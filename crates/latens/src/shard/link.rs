@@ -76,6 +76,9 @@ impl Link {
     /// Sends contiguous tensors to their ranks, and receives others.
     pub fn swap(&self, signature: u64, sends: &[(usize, &Tensor)], receives: &[(usize, Dims)]) -> Result<Vec<Tensor>> {
         self.note_site();
+        // Two sums of one shape differ only in where they are made.
+        let site = latens_runtime::call::site();
+        let signature = self::signature((signature, site.op, site.location));
         let (shared, timeout, pending) = (self.shared.clone(), *self.timeout.lock(), Pending::default());
         let courier = move |parcels| {
             let outcome = shared.carry(signature, parcels, timeout);
@@ -156,7 +159,7 @@ impl Wire {
         ensure!(
             least == !inverse_of_most,
             InvalidArgument,
-            "the ranks disagree on a collective's kind, shape, dtype or device; each must make the same calls in the same order"
+            "the ranks disagree on a collective's line, kind, shape, dtype or device; each must make the same calls in the same order"
         );
         if claim == i64::MAX {
             return Ok(None);

@@ -117,8 +117,10 @@ impl Tensor {
     #[inline]
     pub(crate) fn whole(&self) -> Result<Cow<'_, Value>> {
         match self.shards() {
-            Some(shards) => Ok(Cow::Owned(shards.gathered(None)?.first_value().clone())),
-            None => Ok(Cow::Borrowed(self.first_value())),
+            Some(shards) if shards.sharding.mesh.size() > 1 => {
+                Ok(Cow::Owned(shards.gathered(None)?.first_value().clone()))
+            }
+            _ => Ok(Cow::Borrowed(self.first_value())),
         }
     }
 
@@ -139,6 +141,43 @@ impl Tensor {
             Some(_) => self.collected(device),
             None => Ok(self.clone()),
         }
+    }
+
+    /// `linear` of each device's pieces, if all of `parts` are partial sums in the same way. The result has `shape`.
+    pub(crate) fn of_partial_sums(
+        parts: &[&Tensor],
+        shape: &[usize],
+        linear: impl Fn(&[&Tensor]) -> Result<Tensor>,
+    ) -> Option<Result<Tensor>> {
+        let all = parts.iter().map(|part| part.shards()).collect::<Option<Vec<_>>>()?;
+        let Sharding { mesh, placements, .. } = &all[0].sharding;
+        let is_alike = |part: &&Tensor| part.placements() == Some(placements) && part.dtype() == parts[0].dtype();
+        let is_summed = placements.contains(&Partial) && !placements.iter().any(|own| matches!(own, Shard(_)));
+        (is_summed && parts.iter().all(is_alike)).then(|| {
+            let piece = |at| linear(&Vec::from_iter(all.iter().map(|shards| &shards.pieces[at])));
+            let sharding = Sharding::new(mesh, shape, placements)?;
+            mesh.together(|| Ok(sharding.holding((0..mesh.devices().len()).map(piece).collect::<Result<_>>()?)))
+        })
+    }
+
+    /// The sum over the devices of what `linear` makes of their own rows, if both tensors are sharded along their
+    /// first axis and no other. Each term has `shape`.
+    pub(crate) fn summed_over_rows(
+        tensors: [&Tensor; 2],
+        shape: &[usize],
+        linear: impl Fn([&Tensor; 2]) -> Result<Tensor>,
+    ) -> Option<Result<Tensor>> {
+        let ([first, second], Sharding { mesh, placements, .. }) =
+            ([tensors[0].shards()?, tensors[1].shards()?], &tensors[0].shards()?.sharding);
+        let is_by_rows =
+            placements.contains(&Shard(0)) && placements.iter().all(|own| matches!(own, Shard(0) | Replicate));
+        (is_by_rows && second.sharding.placements == *placements).then(|| {
+            let terms =
+                Placements::from_iter(placements.iter().map(|&own| if own == Replicate { own } else { Partial }));
+            let pieces = first.pieces.iter().zip(&second.pieces).map(|(first, second)| linear([first, second]));
+            let sharding = Sharding::new(mesh, shape, &terms)?;
+            mesh.together(|| Ok(sharding.holding(pieces.collect::<Result<_>>()?)))
+        })
     }
 
     /// The same tensor, with its replicas cut as `like` is wherever that moves nothing.

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use latens_ir::layout::numel;
-use latens_ir::{MapOp, Primitive, ReduceOp};
+use latens_ir::{Dims, MapOp, Primitive, ReduceOp};
 use smallvec::SmallVec;
 
 use super::Mesh;
@@ -13,7 +13,7 @@ use super::collective::Line;
 use super::pieces::Pieces;
 use super::placement::{Placements, Sharding};
 use super::rules::{Outcome, Way, is_linear, ways};
-use crate::record::{Apply, Constant, Guard, Input, Op, Region, Span, View};
+use crate::record::{Apply, Constant, Guard, Input, Op, Region, Span, View, record_locally};
 use crate::{Result, Tensor};
 
 /// The placements of the operands and the result.
@@ -35,8 +35,24 @@ fn on_mesh(apply: &Apply, inputs: &[Input], mesh: &Mesh) -> Result<Tensor> {
         *shape = input.shape()?;
     }
     let (shapes, mut choice) = (&shapes[..inputs.len()], Choice::default());
-    let shape = apply.op.shape(shapes)?;
+    // A lone device has every operand whole, however it is placed.
+    let whole = (mesh.size() == 1).then(|| record_locally(apply, inputs)).transpose()?;
+    let shape = whole.as_ref().map_or_else(|| apply.op.shape(shapes), |whole| whole.shape().map(Dims::from_slice))?;
     (0..mesh.shape().len()).for_each(|along| choice.extend(apply, inputs, shapes, &shape, mesh, along));
+    if let Some(whole) = whole {
+        let mut sharding = Sharding { mesh: mesh.clone(), shape, placements: choice.result };
+        if choice.fold.is_some_and(|fold| fold.combiner() != MapOp::Add) {
+            sharding.placements = sharding.summed();
+        }
+        return Ok(sharding.into_tensor(Pieces::from_buf([whole])));
+    }
+    // The terms of a sum must not be rounded to 16 bits, nor overflow there.
+    let is_split = choice.result.iter().zip(mesh.shape()).any(|(&own, &count)| own == Partial && count > 1);
+    let is_reduction = choice.fold.is_some() && matches!(apply.op, Op::Primitive(Primitive::Reduce { .. }));
+    if is_split && is_reduction && apply.compute.widened() != apply.compute {
+        let wide = Apply { compute: apply.compute.widened(), ..apply.clone() };
+        return on_mesh(&wide, inputs, mesh)?.cast(apply.compute);
+    }
     let mut operands: [Option<Cow<Pieces>>; 3] = Default::default();
     for ((operand, input), placements) in operands.iter_mut().zip(inputs).zip(&choice.operands) {
         *operand = input.tensor().map(|tensor| pieces_of(tensor, mesh, placements)).transpose()?;
