@@ -111,6 +111,11 @@ impl State {
         self.history.as_ref().is_some_and(|history| history.keepers > 0)
     }
 
+    /// Whether it was fused away, with nobody wanting it for itself.
+    pub fn is_intermediate(&self) -> bool {
+        self.history.as_ref().is_none_or(|history| history.last_use == 0 && history.sources.is_empty())
+    }
+
     /// The result must go to [`release_sources`], once this is unlocked.
     pub fn take_sources(&mut self) -> Vec<Weak<Node>> {
         self.history.as_mut().map(|history| std::mem::take(&mut history.sources)).unwrap_or_default()

@@ -103,3 +103,17 @@ fn long_a_panic_of_the_worker_is_an_error_from_then_on() {
         assert_eq!(sum(&device.isolated().unwrap()).unwrap(), 100.0);
     });
 }
+
+#[test]
+fn a_repeat_of_an_unwritten_tensor_is_still_written_when_its_step_is_planned_again() -> Result<()> {
+    let (device, len) = (device(), 1 << 15);
+    let x = Tensor::from_vec((0..len as i64).collect(), [len], &device)?;
+    let tripled = &x * 3;
+    (&tripled + 1).wait()?;
+    assert!(!tripled.is_resident());
+    let fault = inject(&device, Fault::Allocation, 0..1);
+    let (reader, repeat) = (&tripled + 2, &x * 3);
+    assert_eq!([reader.to_vec::<i64>()?[5], repeat.to_vec::<i64>()?[5]], [17, 15]);
+    assert!(fault.has_fired());
+    Ok(())
+}

@@ -55,14 +55,17 @@ impl Worker {
     fn run_step(&mut self, frame: &mut Frame, step: &Step, programs: &[Result<Box<dyn Program>>]) -> Result<()> {
         // Work that is overtaken may still be reading the inputs.
         let may_take = !frame.owes_recipes && !self.epochs.is_overtaking();
-        let mut outputs = SmallVec::<[Arc<Storage>; 4]>::new();
-        for output in &step.outputs {
-            let taken = output.takeovers.iter().find_map(|&at| {
-                let (node, pin) = (frame.ops.nodes[step.inputs[at].index()].as_ref()?, frame.pinned[at].as_ref()?);
-                (may_take && is_last_reader(node) && Arc::strong_count(pin) == 2).then(|| pin.clone())
+        let is_spare = |at: usize| frame.ops.nodes[step.inputs[at].index()].as_deref().is_some_and(is_last_reader);
+        let bytes = |place: usize| frame.ops.graph.structure.bytes(step.outputs[place].value);
+        let (mut outputs, mut taken) = (SmallVec::<[Arc<Storage>; 4]>::new(), SmallVec::<[_; 4]>::new());
+        for (place, output) in step.outputs.iter().enumerate() {
+            let spare = output.takeovers.iter().find_map(|&at| {
+                let pin =
+                    frame.pinned[at].as_ref().filter(|pin| may_take && is_spare(at) && Arc::strong_count(pin) == 2)?;
+                taken.push((place, at));
+                Some(pin.clone())
             });
-            let bytes = frame.ops.graph.structure.bytes(output.value);
-            outputs.push(taken.map_or_else(|| self.allocate(bytes, Some(frame)), Ok)?);
+            outputs.push(spare.map_or_else(|| self.allocate(bytes(place), Some(frame)), Ok)?);
         }
         // For a task too large to compile, a failed allocation above has said it better.
         let programs = programs.iter().map(|program| program.as_deref().map_err(Clone::clone));
@@ -70,6 +73,11 @@ impl Worker {
         let (task, copies) = programs.split_at(usize::from(step.task.is_some()));
         let workspace = task.first().map(|program| program.workspace()).filter(|&bytes| bytes > 0);
         let workspace = workspace.map(|bytes| self.allocate(bytes, Some(frame))).transpose()?;
+        // Making room may have given an input a new use, or taken its recipe.
+        while let Some(at) = taken.iter().position(|&(_, at)| !is_spare(at)) {
+            let (place, _) = taken.swap_remove(at);
+            outputs[place] = self.allocate(bytes(place), Some(frame))?;
+        }
         self.faults.pass(Fault::Launch)?;
         let start = trace::is_on().then(|| self.backend.stamp().ok()).flatten();
         if let (Some(seed), Some(target)) = (&step.seed, outputs.last())

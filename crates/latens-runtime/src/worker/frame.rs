@@ -128,6 +128,24 @@ impl Frame {
         for Unwritten { value, .. } in &compiled.plan.unwritten {
             graph.structure.ops[value.index()].demand = Demand::Unseen;
         }
+        self.provide_for_repeats();
+    }
+
+    /// A repeat that is wanted gets the storage of the op that it repeats, whatever has become of that.
+    fn provide_for_repeats(&mut self) {
+        let Ops { graph, nodes, .. } = &mut self.ops;
+        for value in graph.structure.values() {
+            let op = graph.structure.op(value);
+            let (OpKind::Same(first), true) = (op.kind, op.demand != Demand::Unseen) else { continue };
+            let made = nodes[first.index()].as_ref().and_then(|node| node.state.lock().storage.clone());
+            match made.zip(nodes[value.index()].as_ref()) {
+                Some((storage, repeat)) => {
+                    repeat.state.lock().storage = Some(storage);
+                    graph.replace(value, OpKind::Input);
+                }
+                None => graph.structure.ops[first.index()].demand = Demand::Written,
+            }
+        }
     }
 }
 

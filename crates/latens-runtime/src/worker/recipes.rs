@@ -91,8 +91,9 @@ impl Worker {
         for piece in missing.chunks(FRAME_RECIPES).rev() {
             let mut builder = Builder::default();
             for (node, recipe) in piece {
-                // What has always been fused into its readers can be so again.
-                let stays_fused = self.policy.evicts() && missing.len() <= FRAME_RECIPES && !was_written(node);
+                // A frame that has fused an intermediate's recipe in holds it too, but needs no copy in memory.
+                let stays_fused =
+                    self.policy.evicts() && missing.len() <= FRAME_RECIPES && node.state.lock().is_intermediate();
                 let value = builder.recipe(self, Hold::to(node), recipe, Arc::ptr_eq(node, target));
                 if stays_fused && !Arc::ptr_eq(node, target) {
                     builder.ops.graph.structure.ops[value.index()].demand = Demand::Unseen;

@@ -173,7 +173,7 @@ impl Mesh {
         ensure!(
             self.devices().contains(device),
             Device,
-            "a plain tensor is on a {device} device that is none of the mesh's; distribute it, or make it on mesh.devices()[0]"
+            "a plain tensor is on a {device} device that is not in the mesh; distribute it, or make it on mesh.devices()[0]"
         );
         tensor.shape().map(drop)
     }
