@@ -14,6 +14,9 @@ use crate::library;
 const OPTIONS: [&CStr; 6] =
     [c"--std=c++17", c"--fmad=false", c"--prec-div=true", c"--prec-sqrt=true", c"--ftz=false", c"-default-device"];
 
+/// Options that only save time, each with the first version that has it. The driver's cache would repeat ours.
+const SHORTCUTS: [(&CStr, [i32; 2]); 2] = [(c"--minimal", [12, 4]), (c"--no-cache", [12, 9])];
+
 /// The major and the minor version.
 pub fn version() -> Result<[i32; 2]> {
     let (_pass, mut major, mut minor) = (Pass::new()?, 0, 0);
@@ -30,11 +33,12 @@ pub fn fingerprint(architecture: i32) -> Result<String> {
 
 /// The cubin of `source` for one architecture.
 pub fn compile(source: &str, architecture: i32) -> Result<Vec<u8>> {
-    let _pass = Pass::new()?;
-    library::NVRTC.load()?;
+    let (version, _pass) = (version()?, Pass::new()?);
+    let shortcuts = SHORTCUTS.iter().filter(|(_, since)| version >= *since).map(|(option, _)| option);
     let text = CString::new(source).map_err(Error::other)?;
     let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).map_err(Error::other)?;
-    let options: Vec<_> = OPTIONS.iter().chain([&target.as_c_str()]).map(|option| option.as_ptr()).collect();
+    let options: Vec<_> =
+        OPTIONS.iter().chain(shortcuts).chain([&target.as_c_str()]).map(|option| option.as_ptr()).collect();
     let (mut program, mut size) = (Program(null_mut()), 0);
     // SAFETY: the strings outlive the calls, and each buffer has the size that NVRTC asked for.
     unsafe {
