@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import models
 import numpy as np
+import transformer
 from libraries import Array, Peer
 
 COLUMNS = 4096
@@ -233,7 +233,7 @@ def polar(shape: tuple[int, ...], dtype: str, peer: Peer) -> Case | None:
 
 
 def gpt2_decode(peer: Peer) -> Case | None:
-    return Case(models.decode(peer, 256), unit="ms/token", scale=1e3 / 256) if peer.is_torch else None
+    return Case(transformer.decode(peer, 256), unit="ms/token", scale=1e3 / 256) if peer.is_torch else None
 
 
 POLAR_SHAPES = {
@@ -275,7 +275,7 @@ WORKLOADS: dict[str, Callable[[Peer], Case | None]] = {
     "multinomial_1": functools.partial(multinomial, 1),
     "multinomial_64": functools.partial(multinomial, 64),
     "gpt2_decode": gpt2_decode,
-    "train_step": lambda peer: Case(models.train(peer), calls=10) if peer.is_torch else None,
+    "train_step": lambda peer: Case(transformer.train(peer), calls=10) if peer.is_torch else None,
 }
 WORKLOADS |= {
     f"polar_{name}_f{bits}": functools.partial(polar, shape, f"float{bits}")

@@ -197,3 +197,28 @@ fn a_shape_tensor_must_hold_whole_lengths() -> Result<()> {
     fails(a.reshape(&Tensor::new([true], &device)?), ErrorKind::DType, &[]);
     Ok(())
 }
+
+#[test]
+fn a_deferred_result_is_written_for_a_reader_that_has_already_let_go_of_it() -> Result<()> {
+    let (device, source) = (device(), device());
+    for _ in 0..20 {
+        let paused = pause(&source);
+        let x = Tensor::arange(0..20, DType::I32, &source)?;
+        let doubled = x.masked_select(&x.gt(0)?)?.to_device(&device)? * 2;
+        let other = doubled.clone();
+        let reader = std::thread::spawn(move || {
+            doubled.shape()?;
+            let sum = &doubled + 1;
+            drop(doubled);
+            sum.to_vec::<i32>()
+        });
+        // These keep the worker expanding after it has told the reader the shape.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        (0..500).for_each(|k| drop(&other + k));
+        drop(other);
+        device.flush();
+        drop(paused);
+        assert!(reader.join().unwrap()?.into_iter().eq((3..40).step_by(2)));
+    }
+    Ok(())
+}

@@ -74,7 +74,7 @@ pub fn run(lanes: &Lanes, Batch { launches, lanes: count, memo, read, stamps }: 
             if let Work::Generated(kernels) = work(launch) { kernels.len() } else { launch.program.iter().len() }
         });
         let replays = memo
-            .filter(|_| kernels.sum::<usize>() > knob() && stamps.is_none())
+            .filter(|_| kernels.sum::<usize>() > 1 && stamps.is_none())
             .map(|memo| memo.get_or_insert_with(|| Box::new(Replays::default())));
         match replays.and_then(|replays| runner.prepare(replays.downcast_mut()?)) {
             // SAFETY: every node has been patched with arguments that have passed their checks.
@@ -199,8 +199,4 @@ impl Runner<'_> {
         self.lanes.current.set(MAIN);
         outcome
     }
-}
-fn knob() -> usize {
-    static K: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *K.get_or_init(|| std::env::var("K_GRAPH").map_or(1, |v| v.parse().unwrap()))
 }

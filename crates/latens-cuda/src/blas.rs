@@ -63,7 +63,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.stream.gpu.enter() {
+        if let Ok(_entered) = self.stream.gpu.enter_alone() {
             // SAFETY: this is the handle's last use.
             unsafe { sys::cublasDestroy_v2(self.raw) };
         }

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use latens_ir::backend::Fence;
 use latens_ir::{Error, ErrorKind, Result, ensure};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use crate::exit::{self, Pass};
 use crate::{library, mailbox, modules};
@@ -66,6 +66,8 @@ pub struct Gpu {
     has_fast_doubles: bool,
     pub modules: modules::Cache,
     pub mailboxes: mailbox::Pool,
+    /// Each graph capture holds this for reading.
+    pub captures: RwLock<()>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -102,7 +104,7 @@ impl Gpu {
         };
         ensure!(architecture >= 75, Device, "GPU {ordinal} is sm_{architecture}; latens needs sm_75 or newer");
         exit::precede_library();
-        let (modules, mailboxes) = Default::default();
+        let (modules, mailboxes, captures) = Default::default();
         open.push(Box::leak(Box::new(Gpu {
             ordinal,
             context,
@@ -112,6 +114,7 @@ impl Gpu {
             has_fast_doubles,
             modules,
             mailboxes,
+            captures,
         })));
         Ok(open[open.len() - 1])
     }
@@ -125,6 +128,13 @@ impl Gpu {
             ENTERED.set(self.context);
         }
         Ok(Entered { _pass: pass, restores: (outer != self.context).then_some(outer) })
+    }
+
+    /// As [`enter`](Self::enter), for a call that waits for the whole GPU. That would destroy another thread's graph
+    /// capture while it is in use, so they take turns.
+    pub fn enter_alone(&self) -> Result<(Entered, RwLockWriteGuard<'_, ()>)> {
+        let alone = self.captures.write();
+        Ok((self.enter()?, alone))
     }
 }
 

@@ -68,6 +68,7 @@ fn parameters(node: CUgraphNode) -> Result<sys::CUDA_KERNEL_NODE_PARAMS> {
 impl Capture {
     /// Records what `launch` puts on `stream`, and on the streams that it forks and joins.
     pub fn of<T>(stream: &Stream, launch: impl FnOnce() -> Result<T>) -> Result<(Capture, T)> {
+        let _turn = stream.gpu.captures.read();
         let (_entered, mut capture) = (stream.gpu.enter()?, Capture { gpu: stream.gpu, raw: null_mut() });
         // SAFETY: the context is current, and the capture is ended whatever happens in it.
         unsafe {

@@ -85,7 +85,7 @@ impl Pool {
         stale.into_iter().try_for_each(|(_, (address, _))| unsafe {
             match self.stream.gpu.has_memory_pools {
                 true => call!(cuMemFreeAsync(address, self.stream.raw)),
-                false => call!(cuMemFree_v2(address)),
+                false => self.stream.gpu.enter_alone().and_then(|_alone| call!(cuMemFree_v2(address))),
             }
         })
     }

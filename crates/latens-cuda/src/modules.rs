@@ -95,7 +95,7 @@ impl Function {
 
 impl Drop for Function {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.gpu.enter() {
+        if let Ok(_entered) = self.gpu.enter_alone() {
             // SAFETY: nothing can launch it any more, and earlier launches are waited for.
             _ = unsafe { call!(cuCtxSynchronize()).and_then(|()| call!(cuModuleUnload(self.module))) };
         }

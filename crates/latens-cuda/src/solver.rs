@@ -64,7 +64,7 @@ impl Libraries {
 impl Drop for Libraries {
     fn drop(&mut self) {
         let solver = self.solver.get_mut();
-        if let (false, Ok(_entered)) = (solver.eigh.is_null(), self.blas.stream.gpu.enter()) {
+        if let (false, Ok(_entered)) = (solver.eigh.is_null(), self.blas.stream.gpu.enter_alone()) {
             // SAFETY: this is their last use.
             unsafe {
                 sys::cusolverDnDestroySyevjInfo(solver.eigh);

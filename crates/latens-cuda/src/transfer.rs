@@ -86,7 +86,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        if let (Ok(_), Ok(_), Ok(_entered)) = (self.half(0), self.half(1), self.stream.gpu.enter()) {
+        if let (Ok(_), Ok(_), Ok(_entered)) = (self.half(0), self.half(1), self.stream.gpu.enter_alone()) {
             // SAFETY: no copy uses the memory any more.
             _ = unsafe { call!(cuMemFreeHost(self.pinned)) };
         }

@@ -123,7 +123,7 @@ impl Recorder {
         let is_product = matches!(op.primitive, Primitive::Matmul | Primitive::Reduce { op: ReduceOp::Dot, .. });
         if is_product && let Some(ramp) = self.ramp.filter(|&ramp| self.entries >= ramp && self.may_cut_before(&op)) {
             self.cut();
-            self.ramp = Some(ramp * knob("K_GROW", 6) / 4).filter(|&ramp| ramp < SOFT_OPS);
+            self.ramp = Some(ramp * 3 / 2).filter(|&ramp| ramp < SOFT_OPS);
         }
         let site = self.begin_entry();
         if is_product && let Some((_, result)) = self.carried.as_ref().filter(|(product, _)| product.is(&op)) {
@@ -155,7 +155,7 @@ impl Recorder {
             is_narrow && self.follows_read && (self.early_work..self.early_work.saturating_mul(16)).contains(&work);
         self.end_entry(is_early || (is_heavy && self.work >= 2 * self.soft_work));
         if is_early {
-            self.ramp = Some(knob("K_RAMP", RAMP_OPS));
+            self.ramp = Some(RAMP_OPS);
         }
         handle
     }
@@ -343,8 +343,4 @@ impl Product {
         let same = |((node, view), operand): (&(Weak<Node>, Option<Layout>), &NodeOperand)| matches!(operand, Operand::Value(other, layout) if Arc::as_ptr(other) == node.as_ptr() && view.as_ref() == *layout);
         (self.primitive, self.compute) == (op.primitive, op.compute) && self.operands.iter().zip(op.operands).all(same)
     }
-}
-fn knob(name: &str, usual: usize) -> usize {
-    static K: [std::sync::OnceLock<usize>; 2] = [const { std::sync::OnceLock::new() }; 2];
-    *K[usize::from(name == "K_RAMP")].get_or_init(|| std::env::var(name).map_or(usual, |v| v.parse().unwrap()))
 }

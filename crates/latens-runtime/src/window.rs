@@ -119,7 +119,10 @@ impl Ops {
     pub fn sample_handles(&mut self, keeps_recipes: bool) {
         for (op, node) in self.graph.structure.ops.iter_mut().zip(&mut self.nodes) {
             let Some(uses) = node.as_ref().map(|node| node.uses()) else { continue };
-            if !uses.has_handles() {
+            // The worker's own window is still open when a caller learns of its results, and may use them.
+            if uses.holds() > 1 && op.kind != OpKind::Input {
+                op.demand = Demand::Written;
+            } else if !uses.has_handles() {
                 node.take_if(|_| op.kind != OpKind::Input);
             } else if !(keeps_recipes && uses.is_dropped()) {
                 op.demand = op.demand.max(Demand::Held);

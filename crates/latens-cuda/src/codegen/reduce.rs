@@ -85,7 +85,7 @@ fn resident(mut body: Body, leaves: Leaves) -> Generated {
     }
     body.place(&leaves.first("leaf"), "active");
     let is_product = body.kernel.reductions().any(|(_, op)| op == ReduceOp::Dot);
-    body.begin_row(super::writer::knob() & 4 > 0 && is_product && PREFETCHED.contains(&(rows * body.kernel.row_len())));
+    body.begin_row(is_product && PREFETCHED.contains(&(rows * body.kernel.row_len())));
     body.run_share(true, |out, at| {
         emit!(out, "r{at} = fold_lanes<Fold{at}, {lanes}>(r{at});");
         if warps > 1 {

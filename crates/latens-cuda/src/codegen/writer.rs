@@ -73,13 +73,8 @@ impl Writer {
 
     /// Waits for the kernel before this one. Nothing up to here may touch memory.
     pub fn await_earlier_kernel(&mut self) {
-        self.starts_early = knob() & 3 > 0;
-        match knob() & 3 {
-            0 => {}
-            1 => self.push("await_earlier_kernel(); start_next();"),
-            2 => self.push("start_next(); await_earlier_kernel();"),
-            _ => self.push("await_earlier_kernel();"),
-        }
+        self.starts_early = true;
+        self.push("await_earlier_kernel(); start_next();");
     }
 
     /// An expression for a word of the argument.
@@ -139,7 +134,4 @@ impl Writer {
         );
         Generated { source, words: self.words, blocks, threads, workspace, starts_early: self.starts_early }
     }
-}
-pub fn knob() -> u32 {
-    std::env::var("K_PDL").map_or(5, |v| v.parse().unwrap())
 }

@@ -109,7 +109,10 @@ impl Shared {
         let wire = state.as_ref().map_err(|cause| err!(Device, "the mesh is broken, since {}", cause.message()))?;
         let outcome = wire.meet(signature, parcels.as_ref().err(), timeout).and_then(|report| {
             match (report, parcels, &wire.nccl) {
-                (None, Ok([sends, receives]), Some(nccl)) => nccl.swap(sends, receives, timeout).map(|()| None),
+                // They meet again, since a rank that left at once would cut off those that are still receiving.
+                (None, Ok([sends, receives]), Some(nccl)) => {
+                    nccl.swap(sends, receives, timeout).and_then(|()| wire.meet(signature, None, timeout))
+                }
                 (None, Ok([sends, receives]), None) => wire.world.swap(sends, receives, timeout).map(|()| None),
                 (report, ..) => Ok(report),
             }
