@@ -49,8 +49,9 @@ fn check(cases: &[Case]) -> Result<()> {
     for &(name, shapes, function) in cases {
         let (inputs, first) = (inputs(shapes, &device)?, |x: &[Tensor]| scalar(&function(x)?));
         compare(name, &first, &inputs)?;
-        let second =
-            |x: &[Tensor]| grad(x, first)?.iter().try_fold(x[0].detach()?.sum(..)? * 0, |all, g| Ok(all + scalar(g)?));
+        let second = |x: &[Tensor]| {
+            grad(x, first)?.iter().try_fold(x[0].detach()?.sum(..)?.zeros_like()?, |all, g| Ok(all + scalar(g)?))
+        };
         compare(&format!("{name}, twice"), &second, &inputs)?;
     }
     Ok(())

@@ -153,7 +153,7 @@ fn tensors_can_leave_the_function_and_cross_threads() -> Result<()> {
     })?;
     assert!(first.allclose(x.exp()? * x.exp()?.cos()?, 1e-14, 0.0)?);
     let kept = kept.unwrap();
-    assert_eq!(doubles(&grad(&x, |x| (x * 0 + &kept).sum(..))?)?, [0.0; 1000]);
+    assert_eq!(doubles(&grad(&x, |x| (x * 0.0 + &kept).sum(..))?)?, [0.0; 1000]);
     drop(first);
     device.sync()?;
     assert_eq!(device.stats().bytes_in_use, 8008);

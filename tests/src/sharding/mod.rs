@@ -40,7 +40,7 @@ on_meshes! {
 #[test]
 fn chunks_are_as_long_as_they_can_be() -> Result<()> {
     let mesh = mesh(&[4]);
-    assert_eq!(mesh.local_ranges([5], &[Shard(0)])?, [[0..2], [2..4], [4..5], [5..5]]);
+    assert_eq!(mesh.local_ranges([5], &[Shard(0)])?.concat(), [0..2, 2..4, 4..5, 5..5]);
     let pieces = mesh.positions([5], &[Shard(0)])?.local_shards();
     assert_eq!(
         pieces.iter().map(Tensor::to_vec::<i64>).collect::<Result<Vec<_>>>()?,

@@ -27,7 +27,7 @@ fn rounds(count: u64) -> impl Iterator<Item = u64> {
 fn mixed_work(device: &latens::Device, other: &latens::Device, round: u64) -> Result<()> {
     let (n, mut rng) = ([24, 40, 300][round as usize % 3], Rng::new(round));
     device.set_drop_enabled(round % 4 < 2);
-    device.set_memory_limit((round % 8 == 0).then_some(32 << 20));
+    device.set_memory_limit(round.is_multiple_of(8).then_some(32 << 20));
     let m = rng.sample(Normal { mean: 0.0, std: 1.0 }, [n, n], DType::F64, device)?;
     let a = m.matmul(&m.transpose(0, 1)?)? + n as f64 * Tensor::eye(n, DType::F64, device)?;
     let x = noise(&[n], DType::F64, round, device)?;

@@ -7,11 +7,14 @@ use crossbeam_channel::{Receiver, TryRecvError};
 
 /// Asks until it is ready, or `patience` has run out.
 pub fn watch<T>(patience: Duration, mut ask: impl FnMut() -> Poll<T>) -> Poll<T> {
+    // The model checker has no clock, and switches threads only where they yield.
     #[cfg(test)]
-    while patience > Duration::ZERO {
-        match ask() {
-            Poll::Pending => crate::sync::thread::yield_now(),
-            ready => return ready,
+    if patience > Duration::ZERO {
+        loop {
+            match ask() {
+                Poll::Pending => crate::sync::thread::yield_now(),
+                ready => return ready,
+            }
         }
     }
     let mut start = None;

@@ -190,7 +190,7 @@ fn indexed_dtype(x: &Tensor, index: &Tensor) -> Result<DType> {
 fn checked<T>(index: &Tensor, axis: usize, len: usize, record: impl FnOnce(Guard) -> Result<T>) -> Result<T> {
     let bad = (index.lt(-(len as i64))? | index.ge(len)?).checked()?;
     let describe = move |index| err!(Index, "index {index} is out of range for axis {axis} of length {len}");
-    record(Guard { bad: &bad, payload: &index, describe: std::sync::Arc::new(describe) })
+    record(Guard { bad: &bad, payload: index, describe: std::sync::Arc::new(describe) })
 }
 
 /// Picks from `x` along `axis`. `index` has the same rank, and their other axes broadcast.

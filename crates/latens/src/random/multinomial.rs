@@ -68,9 +68,9 @@ pub fn sample(draw: Draw, weights: &Tensor, k: usize, replacement: Replacement) 
 }
 
 /// The number of the last axis, its length, and what makes shapes with other axes in its place.
-fn row_shape(weights: &Tensor) -> Result<(usize, usize, impl Fn(&[usize]) -> Vec<usize>)> {
-    let (&len, batch) = weights.shape()?.split_last().expect("there are categories");
-    Ok((batch.len(), len, move |tail: &[usize]| [batch, tail].concat()))
+fn row_shape(shape: &[usize]) -> (usize, usize, impl Fn(&[usize]) -> Vec<usize>) {
+    let (&len, batch) = shape.split_last().expect("there are categories");
+    (batch.len(), len, move |tail: &[usize]| [batch, tail].concat())
 }
 
 /// Weights as integers whose sum along the last axis cannot overflow, with the largest at `scale`.
@@ -94,7 +94,7 @@ fn at_once(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes)>
 
 /// Draws a block by its total weight, and then a category within it, so the weights are read once.
 fn by_blocks(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes)> {
-    let (last, len, ending) = row_shape(weights)?;
+    let (last, len, ending) = row_shape(weights.shape()?);
     let (whole, ragged) = (len / BLOCK, len % BLOCK);
     let parts = [(0, whole, BLOCK), (len - ragged, 1, ragged)].into_iter().filter(|part| part.2 > 0);
     let mut summaries = [const { Vec::new() }; 3];
@@ -115,7 +115,7 @@ fn by_blocks(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes
 
 /// The `k` categories with the largest weight over an exponential. Also says which rows have too few.
 fn race(draw: Draw, weights: &Tensor, k: usize) -> Result<(Tensor, Extremes, Tensor)> {
-    let ((last, len, ending), dtype) = (row_shape(weights)?, weights.dtype());
+    let ((last, len, ending), dtype) = (row_shape(weights.shape()?), weights.dtype());
     // Each row starts a new block of the generator.
     let words = draw.over(&ending(&[len.next_multiple_of(4)]), weights).words(word_type(dtype))?;
     let keys = with_literals(|| race_keys(weights, &words.narrow(last, 0, len)?))?;
