@@ -4,14 +4,13 @@
 //! column; `left`, the number of columns from there to the row's end, or 0 for a thread with no
 //! work; and `leads`, true in one thread of each row.
 
-use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register, VECTOR};
-use latens_ir::random::Word as RandomWord;
+mod random;
+
+use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
 use latens_ir::{DType, Layout, MapOp};
 
 use super::Word;
 use super::writer::{Writer, emit, type_of};
-
-const RANDOM: &str = include_str!("../kernels/random.cu");
 
 /// The columns of one thread: `groups` runs of `width` neighbours, `apart` from each other.
 #[derive(Clone, Copy)]
@@ -189,12 +188,7 @@ impl<'a> Body<'a> {
                 let fetch = self.fetcher(at);
                 emit!(self.out, "const {} r{at} = {};", type_of(dtype), fetch(&format!("base{access}")));
             }
-            Action::Random { access, .. } => {
-                let position = format!("({} + base{access})", self.out.word(Word::Offset(access)));
-                let block = philox(self.random_stream(at), &format!("{position} / {}", 16 / dtype.size()));
-                let word = self.random_word(at, &block, &position);
-                emit!(self.out, "const {} r{at} = {word};", type_of(dtype));
-            }
+            Action::Random { access, .. } => self.random_row(at, access),
             Action::Gather { access, .. } => {
                 emit!(self.out, "const {} r{at} = {};", type_of(dtype), self.expression(at, &format!("base{access}")));
             }
@@ -304,60 +298,6 @@ impl<'a> Body<'a> {
         self.whole_warps.is_some() && is_consecutive && !matches!(self.motions[access], Motion::Packed)
     }
 
-    /// Random words touch no memory, so they need no bounds. Neighbours share their blocks, as do the
-    /// kinds of word of one draw, which lets the compiler see which values are equal.
-    fn random_share(&mut self, at: Register, access: usize) {
-        let (Share { groups, width, .. }, start) = (self.share, self.out.word(Word::Offset(access)));
-        let (stream, size) = (self.random_stream(at), self.kernel.instructions[at].dtype.size());
-        let is_packed = width == VECTOR && matches!(self.motions[access], Motion::Packed);
-        let (per_block, apart) = (16 / size, if is_packed { 16 / size } else { 1 });
-        let known = self.blocks.iter().position(|known| *known == (access, stream, size));
-        let number = known.unwrap_or(self.blocks.len());
-        let position = match is_packed {
-            true => format!("({start} + at{access}(first + step(e / {width} * {width})))"),
-            false => format!("({start} + at{access}(first + step(e)))"),
-        };
-        // A bool says only which of a pair its element is, and needs no block.
-        if known.is_none() && size > 1 {
-            self.blocks.push((access, stream, size));
-            let further = if is_packed { format!("e % {width} / {per_block}") } else { "0".into() };
-            let block = philox(stream, &format!("{position} / {per_block} + {further}"));
-            emit!(self.out, "uint4 blocks{number}[{}];", groups * width / apart);
-            emit!(
-                self.out,
-                "UNROLLED(b, {}) {{ const int e = b * {apart}; blocks{number}[b] = {block}; }}",
-                groups * width / apart
-            );
-        }
-        let word =
-            self.random_word(at, &format!("blocks{number}[e / {apart}]"), if is_packed { "e" } else { &position });
-        emit!(self.out, "{} r{at}[{}];", type_of(self.kernel.instructions[at].dtype), self.size());
-        emit!(self.out, "UNROLLED(e, {}) r{at}[e] = {word};", self.size());
-    }
-
-    /// The registers with the key, the draw and the first block of a random word.
-    fn random_stream(&mut self, at: Register) -> [Register; 3] {
-        if !self.out.definitions.contains(RANDOM) {
-            self.out.definitions += RANDOM;
-        }
-        let Action::Random { stream, .. } = self.kernel.instructions[at].action else { unreachable!("it is random") };
-        stream
-    }
-
-    /// The word in `block` for the element at `position`, or at any that is a whole number of blocks away.
-    fn random_word(&self, at: Register, block: &str, position: &str) -> String {
-        let Instruction { action: Action::Random { word, .. }, dtype, .. } = self.kernel.instructions[at] else {
-            unreachable!("it is random")
-        };
-        let number = match word {
-            RandomWord::Own => position.to_owned(),
-            RandomWord::First => format!("({position} & ~1)"),
-            RandomWord::Second => format!("({position} | 1)"),
-            RandomWord::IsSecond => return format!("{position} & 1"),
-        };
-        format!("word_of<{}>({block}, {number} % {})", type_of(dtype), 16 / dtype.size())
-    }
-
     /// The offset of neighbour `v` in the group at `column`.
     fn neighbour(&self, access: usize) -> String {
         match &self.motions[access] {
@@ -446,8 +386,4 @@ pub fn can_pack(kernel: &Kernel, access: &Access, width: usize) -> bool {
 /// Whether an offset is a multiple of the flat index.
 fn is_linear(dims: &[usize], strides: &[isize]) -> bool {
     Layout { shape: dims.into(), strides: strides.into(), offset: 0 }.runs().len() <= 1
-}
-
-fn philox([key, draw, first]: [Register; 3], block: &str) -> String {
-    format!("philox(r{key}, r{draw}, r{first} + {block})")
 }
