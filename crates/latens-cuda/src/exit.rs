@@ -47,17 +47,16 @@ pub fn precede_library() {
 /// Call on a thread that opens a GPU. If it is the main thread, the libraries are closed as it
 /// ends, which is before any exit handler, even one that a call now under way will register.
 pub fn watch_thread() {
-    struct Watch;
-    impl Drop for Watch {
-        fn drop(&mut self) {
-            close();
-        }
-    }
-    thread_local!(static WATCH: Watch = const { Watch });
-
     #[cfg(target_os = "linux")]
     // SAFETY: neither call has preconditions.
     if unsafe { libc::gettid() == libc::getpid() } {
+        struct Watch;
+        impl Drop for Watch {
+            fn drop(&mut self) {
+                close();
+            }
+        }
+        thread_local!(static WATCH: Watch = const { Watch });
         _ = WATCH.try_with(|_| ());
     }
 }
