@@ -16,7 +16,7 @@ use latens_ir::{DType, Result, ensure, err};
 use crate::driver::{Event, Stream};
 use crate::launch::Launcher;
 use crate::memory::{Buffer, Pool, operand};
-use crate::{exit, library};
+use crate::{blocking, exit, library};
 
 /// cuBLAS chooses kernels by the size of its workspace, so the size is fixed.
 const WORKSPACE: usize = 32 << 20;
@@ -106,7 +106,7 @@ impl Handle {
             DType::F64 => (DataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, doubles),
             _ => return Err(err!(Internal, "cuBLAS cannot multiply {dtype} matrices")),
         };
-        let _entered = self.stream.gpu.enter()?;
+        let (_entered, _turn) = (self.stream.gpu.enter()?, blocking::turn());
         // SAFETY: the caller's promise, and the two scalars are read during the call.
         let status = unsafe {
             sys::cublasGemmStridedBatchedEx(

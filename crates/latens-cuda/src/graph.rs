@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUgraphNode};
 use latens_ir::{Result, ensure};
 
+use crate::blocking;
 use crate::driver::{Gpu, Stream, call};
 
 /// Launches that have been recorded, and not run.
@@ -149,6 +150,7 @@ impl Graph {
     /// # Safety
     /// Every address that its nodes lead to must be valid.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        let _turn = blocking::turn();
         // SAFETY: the caller's promise.
         unsafe { call!(cuGraphLaunch(self.raw, stream.raw)) }
     }

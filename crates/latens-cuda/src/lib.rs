@@ -4,6 +4,7 @@
 
 mod batch;
 mod blas;
+mod blocking;
 mod codegen;
 mod disk_cache;
 mod driver;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::disk_cache::DiskCache;
 use crate::driver::{Gpu, Stream, call};
-use crate::nvrtc;
+use crate::{blocking, nvrtc};
 
 /// Past this many, the kernels that no plan uses are unloaded.
 const MAX_LOADED: usize = 8192;
@@ -69,7 +69,7 @@ impl Function {
         starts_early: bool,
         words: &[u64],
     ) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let (_entered, turn) = (self.gpu.enter()?, blocking::turn());
         let mut argument = words.as_ptr().cast_mut().cast();
         // SAFETY: the caller's promise; the driver copies the argument during the call. An attribute is plain data.
         unsafe {
@@ -86,7 +86,7 @@ impl Function {
                 sharedMemBytes: 0,
                 hStream: stream.raw,
                 attrs: &mut early,
-                numAttrs: (starts_early && self.gpu.architecture >= 90).into(),
+                numAttrs: (starts_early && turn.is_none() && self.gpu.architecture >= 90).into(),
             };
             call!(cuLaunchKernelEx(&config, self.raw, &mut argument, null_mut()))
         }
