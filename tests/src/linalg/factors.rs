@@ -106,7 +106,17 @@ fn long_a_stack_may_be_longer_than_a_grid() -> Result<()> {
 
 #[test]
 fn a_failure_names_the_matrix_and_the_line() -> Result<()> {
-    for (device, n) in LEVELS.map(at_level).iter().flat_map(|device| [(device, 3), (device, 260)]) {
+    check_failures(3)
+}
+
+/// A GPU takes these matrices one by one, in thousands of cuSOLVER's launches.
+#[test]
+fn long_a_failure_names_one_of_many_large_matrices() -> Result<()> {
+    check_failures(260)
+}
+
+fn check_failures(n: usize) -> Result<()> {
+    for device in &LEVELS.map(at_level) {
         let good = Tensor::eye(n, DType::F32, device)?.broadcast_to([4, n, n])?;
         let (singular, invalid) = (good.slice_set(s![2.., 1, 1], 0)?, good.slice_set(s![1, 2, 0], f32::NAN)?);
         let (b, words) = (Tensor::ones([n], DType::F32, device)?, ["matrix [2] of the batch", "is singular"]);
