@@ -11,6 +11,8 @@ use crate::walk::Walk;
 
 /// The elements in a tile: small enough that a few registers stay in the first-level cache.
 const TILE: usize = fold::BLOCK;
+/// The same where elements are folded in place, and need no registers.
+const IN_PLACE_TILE: usize = 128 * TILE;
 const _: () = assert!(MAX_RESIDENT_ROW <= fold::MAX_ROW);
 
 /// The part of the grid that the interpreter takes at a time.
@@ -64,6 +66,11 @@ pub enum Work {
         fold: usize,
         operands: [Register; 2],
     },
+    /// Folds rows where they are in their buffers. Each place walks the starts of the rows.
+    ReduceInPlace {
+        fold: usize,
+        places: [Place; 2],
+    },
     Store(Place, Register),
     Check {
         status: usize,
@@ -108,8 +115,12 @@ pub fn compile(kernel: &Kernel) -> Result<Code> {
     let (row_count, row_len) = (kernel.row_count(), kernel.row_len());
     let reduces = kernel.reductions().next().is_some();
     let short_rows = row_len < fold::STRANDS && !kernel.keeps_rows();
-    let (tiling, tile) = if row_count >= LANES && (short_rows || kernel.runs_across_rows()) {
+    let by_columns = row_count >= LANES && (short_rows || kernel.runs_across_rows());
+    let in_place = reduces && !by_columns && only_folds_loads(kernel);
+    let (tiling, tile) = if by_columns {
         (Tiling::Columns, (row_count.min(TILE), 1))
+    } else if in_place {
+        (Tiling::Rows, ((IN_PLACE_TILE / row_len).next_multiple_of(fold::TOGETHER).min(TILE).min(row_count), row_len))
     } else if row_len <= TILE || (reduces && row_len <= MAX_RESIDENT_ROW) {
         (Tiling::Rows, ((TILE / row_len).clamp(1, row_count), row_len))
     } else {
@@ -119,16 +130,33 @@ pub fn compile(kernel: &Kernel) -> Result<Code> {
     let [scalars, before, body, after] = [(); 4].map(|()| Vec::new());
     let (folds, registers) = (Vec::new(), 2 * count + 1);
     let code = Code { tiling, row_count, row_len, tile, scalars, before, body, after, folds, registers, scratch: 0 };
-    let mut compiler = Compiler { kernel, code, late: kernel.after_reduction(), spread: vec![false; count] };
+    let mut compiler = Compiler { kernel, code, in_place, late: kernel.after_reduction(), spread: vec![false; count] };
     for at in 0..count {
         compiler.instruction(at)?;
     }
     Ok(compiler.assign_room())
 }
 
+/// Whether the kernel does nothing with elements but fold them straight from evenly spaced rows, as a product
+/// with a vector does.
+fn only_folds_loads(kernel: &Kernel) -> bool {
+    let is_plain = |instruction: &latens_ir::kernel::Instruction| match (&instruction.action, instruction.level) {
+        (Action::Reduce(_, values), _) => values.iter().all(|&at| kernel.instructions[at].level == Level::Element),
+        (&Action::Load { access, .. }, Level::Element) => {
+            let strides = &kernel.accesses[access];
+            Walk::new(kernel.columns.iter().zip(&strides.columns)).even_stride() == Some(1)
+                && Walk::new(kernel.rows.iter().zip(&strides.rows)).even_stride().is_some()
+        }
+        (_, level) => level == Level::Row,
+    };
+    kernel.row_len() <= fold::MAX_ROW && kernel.instructions.iter().all(is_plain)
+}
+
 struct Compiler<'a> {
     kernel: &'a Kernel,
     code: Code,
+    /// Whether elements are folded where they are, and never loaded.
+    in_place: bool,
     late: Vec<bool>,
     /// Whether a register has been spread, into the register that is a kernel's length further on.
     spread: Vec<bool>,
@@ -146,6 +174,7 @@ impl Compiler<'_> {
             Action::Random { access, word, stream } => {
                 Work::Random { place: self.place(0, access, level), word, stream }
             }
+            Action::Load { .. } if self.in_place && level == Level::Element => return Ok(()),
             Action::Load { buffer, access } => Work::Load(self.place(buffer, access, level)),
             Action::Gather { buffer, access, index, len, stride } => Work::Gather {
                 place: self.place(buffer, access, level),
@@ -164,8 +193,18 @@ impl Compiler<'_> {
             }
             Action::Reduce(op, ref values) => {
                 self.code.folds.push((at, Fold::new(op, dtype)?));
-                let operands = [0, values.len() - 1].map(|index| self.operand(values[index], Level::Element));
-                Work::Reduce { fold: self.code.folds.len() - 1, operands }
+                let (fold, values) = (self.code.folds.len() - 1, [values[0], values[values.len() - 1]]);
+                match values.map(|value| &instructions[value].action) {
+                    [&Action::Load { buffer: a, access: of_a }, &Action::Load { buffer: b, access: of_b }]
+                        if self.in_place =>
+                    {
+                        Work::ReduceInPlace {
+                            fold,
+                            places: [self.place(a, of_a, Level::Row), self.place(b, of_b, Level::Row)],
+                        }
+                    }
+                    _ => Work::Reduce { fold, operands: values.map(|value| self.operand(value, Level::Element)) },
+                }
             }
             Action::Store { buffer, access, value } => {
                 Work::Store(self.place(buffer, access, level), self.operand(value, level))
@@ -259,7 +298,9 @@ impl Compiler<'_> {
 impl Work {
     fn operands(&self) -> impl Iterator<Item = Register> {
         let (registers, count) = match *self {
-            Self::Scalar(_) | Self::Literal(_) | Self::Position(_) | Self::Load(_) => ([0; 3], 0),
+            Self::Scalar(_) | Self::Literal(_) | Self::Position(_) | Self::Load(_) | Self::ReduceInPlace { .. } => {
+                ([0; 3], 0)
+            }
             Self::Gather { index: value, .. } | Self::Spread(value) | Self::Store(_, value) => ([value; 3], 1),
             Self::Map { operands, .. } | Self::Random { stream: operands, .. } => (operands, 3),
             Self::Reduce { operands: [a, b], .. } | Self::Check { bad: a, payload: b, .. } => ([a, b, b], 2),

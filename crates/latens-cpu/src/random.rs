@@ -1,6 +1,6 @@
 //! Fills a run with random words, many blocks at a time.
 
-use latens_ir::random::{Word, blocks};
+use latens_ir::random::{Word, block};
 
 use crate::lanes::vectorised;
 use crate::walk::Run;
@@ -11,10 +11,18 @@ const BATCH: usize = 64;
 /// The batches that were made last, each with its key, draw and first block. The other word of a pair
 /// needs the same ones.
 #[derive(Default)]
-pub struct Blocks(Vec<([u64; 3], [[u32; BATCH]; 4])>);
+pub struct Blocks(Vec<(Option<[u64; 3]>, [[u64; 2]; BATCH])>);
 
 /// The most batches that a tile needs.
 const KEPT: usize = 9;
+
+/// Fills `out` with whether each position of `run` is odd.
+pub fn parities(out: &mut [u8], run: Run) {
+    let pair = [run.start as u8 & 1, (run.start ^ run.stride) as u8 & 1];
+    let (pairs, last) = out.as_chunks_mut();
+    pairs.fill(pair);
+    last.fill(pair[0]);
+}
 
 impl Blocks {
     /// Fills `out`, which is `U32` or `I64` words, for the positions of `run`.
@@ -23,10 +31,8 @@ impl Blocks {
         if run.stride != 1 || out.len() < BATCH / 2 {
             for (out, step) in out.iter_mut().zip(0..) {
                 let number = word.of((run.start + step * run.stride) as u64);
-                let block = blocks::<1>(key, draw, first_block + number / per_block);
-                *out = bytemuck::pod_read_unaligned(
-                    &bytemuck::bytes_of(&block)[(number % per_block) as usize * size_of::<T>()..][..size_of::<T>()],
-                );
+                let block = block(key, draw, first_block + number / per_block);
+                *out = bytemuck::cast_slice(&block)[(number % per_block) as usize];
             }
             return;
         }
@@ -35,32 +41,37 @@ impl Blocks {
             || {
                 let (mut position, mut rest, mut turn) = (run.start as u64, out, 0);
                 while !rest.is_empty() {
-                    let name = [key, draw, first_block + position / per_block];
-                    if self.0.get(turn).is_none_or(|known| known.0 != name) {
-                        let batch = (name, blocks::<BATCH>(key, draw, name[2]));
-                        if let Some(known) = self.0.get_mut(turn) { *known = batch } else { self.0.push(batch) }
+                    if turn == self.0.len() {
+                        self.0.push((None, [[0; 2]; BATCH]));
                     }
-                    let [a, b, c, d] = &self.0[turn].1;
-                    turn = (turn + 1) % KEPT;
-                    // The source of each quarter of a block, with the choice of word already made.
-                    let quarters = match (word, per_block) {
-                        (Word::First, 4) => [a, a, c, c],
-                        (Word::Second, 4) => [b, b, d, d],
-                        (Word::First, _) => [a, b, a, b],
-                        (Word::Second, _) => [c, d, c, d],
-                        _ => [a, b, c, d],
-                    };
-                    let mut halves = [[0_u64; 2]; BATCH];
-                    for (at, half) in halves.iter_mut().enumerate() {
-                        let join = |low: usize| u64::from(quarters[low][at]) | u64::from(quarters[low + 1][at]) << 32;
-                        *half = [join(0), join(2)];
+                    let ((name, batch), first) = (&mut self.0[turn], first_block + position / per_block);
+                    if name.replace([key, draw, first]) != Some([key, draw, first]) {
+                        for (at, out) in batch.iter_mut().enumerate() {
+                            *out = block(key, draw, first.wrapping_add(at as u64));
+                        }
                     }
-                    let words: &[T] = &bytemuck::cast_slice(&halves)[(position % per_block) as usize..];
-                    let (now, later) = rest.split_at_mut(words.len().min(rest.len()));
-                    now.copy_from_slice(&words[..now.len()]);
-                    (position, rest) = (position + now.len() as u64, later);
+                    let (words, skipped): (&[T], _) = (bytemuck::cast_slice(batch), (position % per_block) as usize);
+                    let (now, later) = rest.split_at_mut((words.len() - skipped).min(rest.len()));
+                    pick(now, words, skipped, word);
+                    (position, rest, turn) = (position + now.len() as u64, later, (turn + 1) % KEPT);
                 }
             },
         );
+    }
+}
+
+/// Gives each element its `word`. The first element's own is number `first` of `words`, which is whole pairs.
+#[inline(always)]
+fn pick<T: Copy>(out: &mut [T], words: &[T], first: usize, word: Word) {
+    let (head, out) = out.split_at_mut(first % 2);
+    let (pairs, tail) = out.as_chunks_mut::<2>();
+    let (sources, of) =
+        (&words.as_chunks::<2>().0[first.div_ceil(2)..], |at: usize| words[word.of(at as u64) as usize]);
+    head.iter_mut().for_each(|out| *out = of(first));
+    tail.iter_mut().for_each(|out| *out = of(first + head.len() + 2 * pairs.len()));
+    match word {
+        Word::First => pairs.iter_mut().zip(sources).for_each(|(out, pair)| *out = [pair[0]; 2]),
+        Word::Second => pairs.iter_mut().zip(sources).for_each(|(out, pair)| *out = [pair[1]; 2]),
+        Word::Own | Word::IsSecond => pairs.copy_from_slice(&sources[..pairs.len()]),
     }
 }

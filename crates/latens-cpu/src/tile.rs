@@ -10,7 +10,7 @@ use latens_ir::kernel::Level;
 use parking_lot::Mutex;
 
 use crate::compile::{Code, Instruction, Place, Tiling, Work};
-use crate::fold::{Pairwise, Strands};
+use crate::fold::{Pairwise, Rows, Strands};
 use crate::lanes::{Chunk, LANES, Lane, by_size};
 use crate::prefetch::Backlog;
 use crate::threads::Shared;
@@ -216,9 +216,7 @@ impl<'a> Interpreter<'a> {
                     let stream = stream.map(|register| self.registers[register].get::<u64>(0));
                     place.walk.for_each(self.base(place), first, len, |done, run| match size {
                         1 => {
-                            let out = std::slice::from_raw_parts_mut(room.cast::<u8>().add(done), run.len);
-                            let (start, stride) = (run.start as u8, run.stride as u8);
-                            out.iter_mut().enumerate().for_each(|(at, out)| *out = (start ^ (at as u8 & stride)) & 1);
+                            random::parities(std::slice::from_raw_parts_mut(room.cast::<u8>().add(done), run.len), run)
                         }
                         4 => self.blocks.fill(
                             std::slice::from_raw_parts_mut(room.cast::<u32>().add(done), run.len),
@@ -263,6 +261,17 @@ impl<'a> Interpreter<'a> {
                     Lane { at: room.cast(), step: size }
                 }
                 Work::Reduce { fold, operands } => self.reduce(*fold, operands.map(|at| self.registers[at]), room),
+                Work::ReduceInPlace { fold, places } => {
+                    let operands = places.each_ref().map(|place| {
+                        let run = place.walk.run(self.base(place), first, len);
+                        (
+                            self.launch.buffers[place.buffer].get().offset(run.start * size as isize).cast_const(),
+                            run.stride,
+                        )
+                    });
+                    (self.code.folds[*fold].1.rows)(room.cast(), Rows { operands, count: len, len: self.code.row_len });
+                    lane(room, size, len)
+                }
                 Work::Check { status, bad, payload } => {
                     let (bad, payload) = (self.registers[*bad], self.registers[*payload]);
                     let flags = std::slice::from_raw_parts(bad.at, if bad.is_splat() { 1 } else { len });
@@ -329,12 +338,13 @@ impl<'a> Interpreter<'a> {
                 by_size!(size, T => std::slice::from_raw_parts_mut(spare.cast::<T>(), rows * len).fill(operands[at].get(0)));
                 spare.cast_const().cast()
             });
+            let operands = dense.map(|at| (at, len as isize));
             if self.code.tiling == Tiling::Rows {
-                (fold.rows)(room.cast(), dense, rows, len);
+                (fold.rows)(room.cast(), Rows { operands, count: rows, len });
                 return lane(room, size, rows);
             }
             let mut partial = blocks.room(LANES);
-            (fold.rows)(partial.as_mut_ptr().cast(), dense, 1, len);
+            (fold.rows)(partial.as_mut_ptr().cast(), Rows { operands, count: 1, len });
             // A whole chunk is quicker to join than one element.
             blocks.push(fold, partial, LANES);
             Lane::UNUSED

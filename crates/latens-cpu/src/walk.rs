@@ -27,6 +27,11 @@ impl Walk {
         Walk { outer, inner }
     }
 
+    /// The stride, if all elements are evenly spaced.
+    pub fn even_stride(&self) -> Option<isize> {
+        self.outer.is_empty().then_some(self.inner.1)
+    }
+
     /// Whether it goes on to new memory, and never comes round again.
     #[inline]
     pub fn is_stream(&self) -> bool {

@@ -26,41 +26,32 @@ impl Word {
     }
 }
 
-/// The four words of `N` blocks at once, as word-by-word arrays so that it vectorises.
+/// Block `number` of a draw, as two pairs of words, each with its first word in the low half.
+///
+/// The words are kept in 64 bits, whose upper halves are ignored, so that a loop over blocks vectorises
+/// without shuffles.
 #[inline(always)]
-pub fn philox<const N: usize>(mut words: [[u32; N]; 4], key: u64) -> [[u32; N]; 4] {
-    let (mut low, mut high) = (key as u32, (key >> 32) as u32);
+pub fn block(key: u64, draw: u64, number: u64) -> [u64; 2] {
+    const WORD: u64 = u32::MAX as u64;
+    let ([mut a, mut b, mut c, mut d], mut keys) = ([number, number >> 32, draw, draw >> 32], [key & WORD, key >> 32]);
     for _ in 0..10 {
-        let [a, b, c, d] = &mut words;
-        for at in 0..N {
-            let (left, right) = (0xD251_1F53 * u64::from(a[at]), 0xCD9E_8D57 * u64::from(c[at]));
-            (a[at], b[at]) = ((right >> 32) as u32 ^ b[at] ^ low, right as u32);
-            (c[at], d[at]) = ((left >> 32) as u32 ^ d[at] ^ high, left as u32);
-        }
-        (low, high) = (low.wrapping_add(0x9E37_79B9), high.wrapping_add(0xBB67_AE85));
+        let (left, right) = (0xD251_1F53 * (a & WORD), 0xCD9E_8D57 * (c & WORD));
+        [a, b, c, d] = [right >> 32 ^ b ^ keys[0], right, left >> 32 ^ d ^ keys[1], left];
+        keys = [keys[0] + 0x9E37_79B9, keys[1] + 0xBB67_AE85];
     }
-    words
-}
-
-/// Blocks `first..first + N` of a draw.
-#[inline(always)]
-pub fn blocks<const N: usize>(key: u64, draw: u64, first: u64) -> [[u32; N]; 4] {
-    let mut counters = [[0; N], [0; N], [draw as u32; N], [(draw >> 32) as u32; N]];
-    for (at, block) in (0..N).map(|at| (at, first.wrapping_add(at as u64))) {
-        (counters[0][at], counters[1][at]) = (block as u32, (block >> 32) as u32);
-    }
-    philox(counters, key)
+    [a & WORD | b << 32, c & WORD | d << 32]
 }
 
 #[cfg(test)]
 mod tests {
+    use super::block;
+
     /// The vectors that the authors publish with Random123.
     #[test]
     fn philox_gives_its_known_answers() {
-        let answer = |counter: [u32; 4], key| super::philox(counter.map(|word| [word]), key).map(|[word]| word);
-        assert_eq!(answer([0; 4], 0), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
-        assert_eq!(answer([u32::MAX; 4], u64::MAX), [0x408f_276d, 0x41c8_3b0e, 0xa20b_c7c6, 0x6d54_51fd]);
-        let pi = [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344];
-        assert_eq!(answer(pi, 0x299f_31d0_a409_3822), [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1]);
+        assert_eq!(block(0, 0, 0), [0xe169_c58d_6627_e8d5, 0x9b00_dbd8_bc57_ac4c]);
+        assert_eq!(block(u64::MAX, u64::MAX, u64::MAX), [0x41c8_3b0e_408f_276d, 0x6d54_51fd_a20b_c7c6]);
+        let of_pi = block(0x299f_31d0_a409_3822, 0x0370_7344_1319_8a2e, 0x85a3_08d3_243f_6a88);
+        assert_eq!(of_pi, [0x94fd_cceb_d16c_fe09, 0x2412_6ea1_5001_e420]);
     }
 }

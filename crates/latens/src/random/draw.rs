@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_PI_4;
 
 use latens_ir::MapOp;
-use latens_ir::random::{Word, blocks};
+use latens_ir::random::{Word, block};
 
 use super::exact::{fma, log, sin_cos};
 use crate::args::Argument;
@@ -35,8 +35,7 @@ impl Draw {
     }
 
     pub fn child_key(self) -> u64 {
-        let [[low], [high], ..] = blocks(self.key, self.number, SPLIT_STREAM << STREAM_SHIFT);
-        u64::from(low) | u64::from(high) << 32
+        block(self.key, self.number, SPLIT_STREAM << STREAM_SHIFT)[0]
     }
 
     pub fn over<'a>(self, shape: &'a [usize], home: impl Into<Home<'a>>) -> Field<'a> {

@@ -1,0 +1,104 @@
+//! The CPU's one order of reduction.
+//!
+//! A row is cut into blocks of [`BLOCK`] elements. Within a block, element `i` goes to strand
+//! `i % STRANDS`, and each strand is folded in order. The upper half of the strands is then joined
+//! to the lower half until one is left. Blocks are joined pairwise, and the identity is joined last.
+//! So the order depends on the row's length alone, not on strides, tiles or threads.
+
+mod partials;
+mod rows;
+
+use latens_ir::{DType, MapOp, ReduceOp, Result, err};
+
+use crate::lanes::{Chunk, Loop};
+use crate::math::Real;
+use crate::scalar_ops;
+use rows::fold_rows;
+
+pub use partials::{Pairwise, Strands};
+pub use rows::{Rows, TOGETHER};
+
+/// The elements in a block.
+pub const BLOCK: usize = 1024;
+/// The independent accumulators in a block.
+pub const STRANDS: usize = 32;
+/// The longest row that [`Fold::rows`] takes.
+pub const MAX_ROW: usize = 8 * BLOCK;
+
+/// The loops of one reduction in one dtype.
+#[derive(Clone, Copy)]
+pub struct Fold {
+    /// Folds each of the rows into an element of `out`.
+    pub rows: unsafe fn(out: *mut u8, rows: Rows),
+    /// Joins two partial results.
+    pub join: Loop,
+    /// For a dot product: the product of the first two operands, plus the third.
+    multiply_add: Option<Loop>,
+    identity: Chunk,
+}
+
+macro_rules! row_folder {
+    ($T:ty, $identity:expr, |$x:ident, $y:ident| $join:expr) => {
+        row_folder!($T, $identity, |$x, $y| $join, |$x, $y, _unused| $join)
+    };
+    ($T:ty, $identity:expr, |$x:ident, $y:ident| $join:expr, |$sum:ident, $a:ident, $b:ident| $step:expr) => {
+        |out, rows| {
+            // SAFETY: `Fold::rows` is called with rows of this type.
+            unsafe {
+                fold_rows::<$T>(
+                    out,
+                    rows,
+                    $identity,
+                    #[inline(always)]
+                    |$x: $T, $y: $T| $join,
+                    #[inline(always)]
+                    |$sum: $T, $a: $T, $b: $T| $step,
+                )
+            }
+        }
+    };
+}
+
+macro_rules! integer_folder {
+    ($op:ident, $T:ty) => {
+        match $op {
+            ReduceOp::Sum => row_folder!($T, 0, |x, y| x.wrapping_add(y)),
+            ReduceOp::Dot => row_folder!($T, 0, |x, y| x.wrapping_add(y), |x, a, b| x.wrapping_add(a.wrapping_mul(b))),
+            ReduceOp::Prod => row_folder!($T, 1, |x, y| x.wrapping_mul(y)),
+            ReduceOp::Max => row_folder!($T, <$T>::MIN, |x, y| x.max(y)),
+            ReduceOp::Min => row_folder!($T, <$T>::MAX, |x, y| x.min(y)),
+        }
+    };
+}
+
+macro_rules! float_folder {
+    ($op:ident, $T:ty) => {
+        match $op {
+            ReduceOp::Sum => row_folder!($T, 0.0, |x, y| x + y),
+            ReduceOp::Dot => row_folder!($T, 0.0, |x, y| x + y, |x, a, b| a.mul_add(b, x)),
+            ReduceOp::Prod => row_folder!($T, 1.0, |x, y| x * y),
+            ReduceOp::Max => row_folder!($T, <$T>::NEG_INFINITY, |x, y| x.larger(y)),
+            ReduceOp::Min => row_folder!($T, <$T>::INFINITY, |x, y| x.smaller(y)),
+        }
+    };
+}
+
+impl Fold {
+    pub fn new(op: ReduceOp, dtype: DType) -> Result<Fold> {
+        let rows: unsafe fn(*mut u8, Rows) = match dtype {
+            DType::Bool | DType::U8 => integer_folder!(op, u8),
+            DType::I32 => integer_folder!(op, i32),
+            DType::U32 => integer_folder!(op, u32),
+            DType::I64 => integer_folder!(op, i64),
+            DType::F32 => float_folder!(op, f32),
+            DType::F64 => float_folder!(op, f64),
+            _ => return Err(err!(Internal, "the CPU has no {op:?} for {dtype}")),
+        };
+        Ok(Fold {
+            rows,
+            join: scalar_ops::map(op.combiner(), dtype)?,
+            multiply_add: (op == ReduceOp::Dot).then(|| scalar_ops::map(MapOp::MulAdd, dtype)).transpose()?,
+            identity: Chunk::splat(op.identity(dtype), dtype.size()),
+        })
+    }
+}
