@@ -108,8 +108,18 @@ impl Spectrum {
     }
 }
 
+/// The weights for which x (a + b x²) / (1 + c x²) takes [`low`, 1] nearest to 1.
+pub fn halley_weights(low: f64) -> [f64; 3] {
+    let square = low * low;
+    let gamma = libm::cbrt(4.0 * (1.0 - square) / (square * square));
+    let root = (1.0 + gamma).sqrt();
+    let a = root + (8.0 - 4.0 * gamma + 8.0 * (2.0 - square) / (square * root)).sqrt() / 2.0;
+    let b = (a - 1.0).powi(2) / 4.0;
+    [a, b, a + b - 1.0]
+}
+
 /// For a tall matrix, several steps are taken on the Gram matrix alone, and applied to X together.
-fn is_tall(task: &Factoring) -> bool {
+pub fn is_tall(task: &Factoring) -> bool {
     task.rows >= 3 * task.columns
 }
 

@@ -25,7 +25,7 @@ pub(super) fn scratch<T: Real>(task: &Factoring, par: Par) -> StackReq {
             .and(householder::apply_block_householder_sequence_on_the_left_in_place_scratch::<T>(m, PANEL, n)),
         Factor::Svd | Factor::Eigh => spectral::scratch::<T>(task, par),
         Factor::Substitute { .. } => StackReq::EMPTY,
-        Factor::Polar { .. } => polar::scratch::<T>(task),
+        Factor::Polar { .. } => polar::scratch::<T>(task, par),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Factorisations. Small matrices are shared between threads, and large ones are taken in turn.
 
 mod dense;
+mod halley;
 mod polar;
 mod spectral;
 

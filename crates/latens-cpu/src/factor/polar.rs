@@ -8,7 +8,7 @@ use latens_ir::Result;
 use latens_ir::factor::Factoring;
 use latens_ir::polar::{self, Slot, Step, Survey, Workbench};
 
-use super::{Real, noise};
+use super::{Real, halley, noise};
 
 /// A smaller Gram matrix is quicker to make whole than by halves.
 const MIN_HALVED: usize = 96;
@@ -22,14 +22,15 @@ fn elements(task: &Factoring) -> usize {
     pitch(task) * (2 * task.rows + polar::squares(task) * task.columns)
 }
 
-pub(super) fn scratch<T: Real>(task: &Factoring) -> StackReq {
-    StackReq::new_aligned::<T>(elements(task), 64).and(StackReq::new::<f64>(2 * task.columns))
+pub(super) fn scratch<T: Real>(task: &Factoring, par: Par) -> StackReq {
+    let own = StackReq::new_aligned::<T>(elements(task), 64).and(StackReq::new::<f64>(2 * task.columns));
+    own.and(halley::scratch::<T>(task.columns, par))
 }
 
 /// Both matrices are dense, and are taken as row-major. Returns whether it converged.
 pub(super) fn iterate<T: Real>(task: &Factoring, x: MatRef<T>, u: MatMut<T>, par: Par, stack: &mut MemStack) -> bool {
     let (mut slots, stack) = stack.make_aligned_with(elements(task), 64, |_| T::of(0.0));
-    let (mut vectors, _) = stack.make_with(2 * task.columns, noise);
+    let (mut vectors, stack) = stack.make_with(2 * task.columns, noise);
     let ((probe, image), survey) = (vectors.split_at_mut(task.columns), Survey { low: 0.0, high: 0.0, probe: 0.0 });
     let mut bench = Bench { task, slots: slots.as_mut_ptr(), probe, image, par, survey };
     let (m, n) = (task.rows, task.columns);
@@ -41,6 +42,10 @@ pub(super) fn iterate<T: Real>(task: &Factoring, x: MatRef<T>, u: MatMut<T>, par
         )
     };
     bench.open(Slot::Input, []).0.copy_from(x);
+    if n >= MIN_HALVED && !polar::is_tall(task) {
+        let slots = [Slot::Input, Slot::Output, Slot::Square(0), Slot::Square(1)];
+        halley::even_out(slots.map(|slot| bench.open(slot, []).0), par, stack);
+    }
     let has_converged = polar::iterate(task, &mut bench).is_ok_and(|has_converged| has_converged);
     u.copy_from(bench.open(Slot::Output, []).0);
     has_converged
@@ -89,6 +94,17 @@ impl<T: Real> Bench<'_, T> {
     }
 }
 
+/// `gram` = X Xᵀ, one half of which is computed.
+pub(super) fn make_gram<T: Real>(mut gram: MatMut<T>, x: MatRef<T>, par: Par) {
+    let (n, half, whole) = (x.nrows(), BlockStructure::TriangularLower, BlockStructure::Rectangular);
+    triangular::matmul(gram.as_mut(), half, Accum::Replace, x, whole, x.transpose(), whole, T::of(1.0), par);
+    for first in (0..n).step_by(16) {
+        for row in first..n {
+            (first..row.min(first + 16)).for_each(|column| gram[(column, row)] = gram[(row, column)]);
+        }
+    }
+}
+
 fn line<T>(matrix: MatRef<'_, T>, at: usize) -> &[T] {
     matrix.col(at).try_as_col_major().expect("a slot's rows are contiguous").as_slice()
 }
@@ -111,17 +127,11 @@ fn row_sums<T: Real>(row: &[T], probe: &[f64]) -> [f64; 3] {
 
 impl<T: Real> Workbench for Bench<'_, T> {
     fn gram(&mut self, to: Slot, x: Slot) -> Result<()> {
-        let (n, (mut gram, [x])) = (self.task.columns, self.open(to, [x]));
-        if n < MIN_HALVED {
+        let (gram, [x]) = self.open(to, [x]);
+        if self.task.columns < MIN_HALVED {
             matmul(gram, Accum::Replace, x, x.transpose(), T::of(1.0), self.all_threads());
-            return Ok(());
-        }
-        let (half, whole) = (BlockStructure::TriangularLower, BlockStructure::Rectangular);
-        triangular::matmul(gram.as_mut(), half, Accum::Replace, x, whole, x.transpose(), whole, T::of(1.0), self.par);
-        for first in (0..n).step_by(16) {
-            for row in first..n {
-                (first..row.min(first + 16)).for_each(|column| gram[(column, row)] = gram[(row, column)]);
-            }
+        } else {
+            make_gram(gram, x, self.par);
         }
         Ok(())
     }

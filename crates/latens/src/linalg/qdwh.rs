@@ -1,5 +1,7 @@
 //! The QR-based dynamically weighted Halley iteration (Nakatsukasa, Bai and Gygi 2010).
 
+use latens_ir::polar::halley_weights;
+
 use super::{Qr, Triangle};
 use crate::ops::float_limits;
 use crate::random::{Distribution::Normal, Rng};
@@ -17,7 +19,7 @@ pub fn qdwh(mut x: Tensor) -> Result<Tensor> {
     let rotation = Rng::new(1).sample(Normal { mean: 0.0, std: 1.0 }, [columns; 2], x.dtype(), x.device())?.qr()?.q;
     x = x.matmul(&rotation)?;
     while 1.0 - low > 4.0 * epsilon {
-        let [a, b, c] = weights(low);
+        let [a, b, c] = halley_weights(low);
         // X (I + c XᵀX)⁻¹, in one of two ways.
         let damped = if c > MAX_CHOLESKY_WEIGHT {
             let Qr { q, .. } =
@@ -33,16 +35,6 @@ pub fn qdwh(mut x: Tensor) -> Result<Tensor> {
         low *= (a + b * low * low) / (1.0 + c * low * low);
     }
     x.matmul(&rotation.matrix_transpose()?)
-}
-
-/// The weights for which x (a + b x²) / (1 + c x²) takes [`low`, 1] nearest to 1.
-fn weights(low: f64) -> [f64; 3] {
-    let square = low * low;
-    let gamma = libm::cbrt(4.0 * (1.0 - square) / (square * square));
-    let root = (1.0 + gamma).sqrt();
-    let a = root + (8.0 - 4.0 * gamma + 8.0 * (2.0 - square) / (square * root)).sqrt() / 2.0;
-    let b = (a - 1.0).powi(2) / 4.0;
-    [a, b, a + b - 1.0]
 }
 
 #[cfg(test)]
