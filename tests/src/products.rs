@@ -1,7 +1,7 @@
 //! Matrix and vector products.
 
 use latens::ndarray::Ix2;
-use latens::{DType, ErrorKind, Result, Tensor};
+use latens::{DType, ErrorKind, Result, Tensor, s};
 
 use crate::support::*;
 
@@ -45,6 +45,32 @@ fn long_ragged_products_of_half_floats_are_exact_on_small_integers() -> Result<(
     let host = |x: &Tensor| x.to_ndarray::<f32>().map(|x| x.into_dimensionality::<Ix2>().unwrap());
     let expected = host(&a.reshape([1026, 520])?)?.dot(&host(&b)?);
     assert!(product.shape()? == [2, 513, 517] && host(&product.cast(DType::F32)?.reshape([1026, 517])?)? == expected);
+    Ok(())
+}
+
+#[test]
+fn a_wide_and_tall_result_has_every_element() -> Result<()> {
+    let device = device();
+    let whole = |shape: &[usize], seed| (noise(shape, DType::F32, seed, &device)? * 9).round();
+    let (a, b) = (whole(&[2, 1030, 5], 0)?, whole(&[1281, 5], 1)?.matrix_transpose()?);
+    let host = |x: &Tensor| x.to_ndarray::<f32>().map(|x| x.into_dimensionality::<Ix2>().unwrap());
+    assert!(host(&a.matmul(&b)?.reshape([2060, 1281])?)? == host(&a.reshape([2060, 5])?)?.dot(&host(&b)?));
+    Ok(())
+}
+
+#[test]
+fn a_product_with_a_vector_gives_each_row_the_bits_that_it_has_alone() -> Result<()> {
+    let device = device();
+    let (whole, v) = (noise(&[38, 2200], DType::F64, 0, &device)?, noise(&[2157], DType::F64, 1, &device)?);
+    for a in [whole.slice(s![..19, ..2157])?, whole.slice(s![..;-2, 43..])?] {
+        let (product, host) = (doubles(&a.matmul(&v)?)?, doubles(&v)?);
+        for (row, got) in (0_isize..).zip(product) {
+            let row = a.slice(s![row, ..])?;
+            assert_eq!(got, row.dot(&v)?.item::<f64>()?);
+            let want: f64 = doubles(&row)?.iter().zip(&host).map(|(x, y)| x * y).sum();
+            assert!((got - want).abs() < 1e-11, "{got} is not {want}");
+        }
+    }
     Ok(())
 }
 
