@@ -1,9 +1,10 @@
 //! How a process starts and ends.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
-use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor};
+use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor, s};
 
 use crate::support::*;
 
@@ -62,6 +63,38 @@ fn the_environment_sets_the_start_values() -> Result<()> {
     assert!(device == Device::cpu()? && device != device.isolated()? && !device.is_cuda());
     assert_eq!(device.async_level(), AsyncLevel::Checked);
     assert_eq!(device.memory_limit(), std::env::var("EXPECTED").unwrap().parse().ok());
+    Ok(())
+}
+
+#[test]
+fn long_the_number_of_cpu_threads_changes_no_bit() -> Result<()> {
+    if !is_child() {
+        let [one, two, five] = ["1", "2", "5"].map(|threads| {
+            let name = "process::long_the_number_of_cpu_threads_changes_no_bit";
+            let printed = String::from_utf8(rerun(name, 1, &[("RAYON_NUM_THREADS", threads)]).stdout).unwrap();
+            printed.split_once("hashes: ").unwrap().1.lines().next().unwrap().to_owned()
+        });
+        assert_eq!([&two, &five], [&one; 2]);
+        return Ok(());
+    }
+    let a = noise(&[1100, 1100], DType::F64, 0, &Device::cpu()?)?;
+    let (narrow, small) = (a.slice(s![.., ..600])?, a.slice(s![..400, ..400])?);
+    let results = [
+        a.sum(..)?,
+        a.sum(0)?,
+        a.matmul(&a.slice(s![0, ..])?)?,
+        narrow.matmul(&narrow.matrix_transpose()?)?,
+        small.matmul(&small)?,
+        small.polar()?.u,
+        small.qr()?.q,
+        small.svd()?.u,
+        small.inv()?,
+    ];
+    let hash = |x: &Tensor| {
+        let bits: Vec<_> = doubles(x)?.into_iter().map(f64::to_bits).collect();
+        Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(bits))
+    };
+    println!("hashes: {:x?}", results.iter().map(hash).collect::<Result<Vec<_>>>()?);
     Ok(())
 }
 
