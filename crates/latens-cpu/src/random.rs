@@ -11,7 +11,9 @@ const BATCH: usize = 64;
 /// The batches that were made last, each with its key, draw and first block. The other word of a pair
 /// needs the same ones.
 #[derive(Default)]
-pub struct Blocks(Vec<(Option<[u64; 3]>, [[u64; 2]; BATCH])>);
+pub struct Blocks(Vec<(Option<[u64; 3]>, Batch)>);
+
+type Batch = [[u64; 2]; BATCH];
 
 /// The most batches that a tile needs.
 const KEPT: usize = 9;
