@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use latens::nn::{AttentionOptions, attention};
 use latens::random::{Distribution::Normal, Rng};
 use latens::{DType, Device, Result, Tensor, s};
 
@@ -79,12 +80,10 @@ impl Model<'_> {
         let [_, tokens] = ids.dims()?;
         let places = self.weights["wpe.weight"].slice(s![start..start + tokens])?;
         let mut x = self.weights["wte.weight"].take(ids, 0)?.cast(DType::F32)? + places;
-        let count = |len| Tensor::arange(0..len, DType::I64, ids.device());
-        let is_visible = count(start + tokens)?.le(count(tokens)?.expand_dims(1)? + start)?;
         for layer in 0..self.config.layers {
             let name = |part: &str| format!("h.{layer}.{part}");
             let qkv = self.linear(&self.norm(&x, &name("ln_1"))?, &name("attn.c_attn"))?;
-            let mixed = self.attend(qkv, &is_visible, layer, pass)?;
+            let mixed = self.attend(qkv, layer, pass)?;
             x += pass.dropout(self.linear(&mixed, &name("attn.c_proj"))?)?;
             let hidden = gelu(&self.linear(&self.norm(&x, &name("ln_2"))?, &name("mlp.c_fc"))?.cast(DType::F32)?)?;
             x += pass.dropout(self.linear(&hidden, &name("mlp.c_proj"))?)?;
@@ -100,13 +99,12 @@ impl Model<'_> {
             .cast(DType::F32)
     }
 
-    fn attend(&self, qkv: Tensor, is_visible: &Tensor, layer: usize, pass: &mut impl Pass) -> Result<Tensor> {
+    fn attend(&self, qkv: Tensor, layer: usize, pass: &mut impl Pass) -> Result<Tensor> {
         let ([batch, tokens, _], Config { heads, width, .. }) = (qkv.dims()?, self.config);
         let [q, k, v] = qkv.split(2)?.map(|x| x.reshape([batch, tokens, heads, width / heads])?.transpose(1, 2));
         let [keys, values] = pass.recall(layer, k?, v?)?;
-        let scores = q?.matmul(&keys.matrix_transpose()?)?.cast(DType::F32)? * ((width / heads) as f64).sqrt().recip();
-        let shares = is_visible.select(&scores, f64::NEG_INFINITY)?.softmax(-1)?.cast(self.dtype)?;
-        shares.matmul(&values)?.transpose(1, 2)?.reshape([batch, tokens, width])
+        let mixed = attention(&q?, &keys, &values, &AttentionOptions::default().causal(true))?;
+        mixed.transpose(1, 2)?.reshape([batch, tokens, width])
     }
 
     fn linear(&self, x: &Tensor, name: &str) -> Result<Tensor> {

@@ -1,7 +1,10 @@
 //! What the planner merges, prunes and fuses, as the counters show it.
 
 mod assemblies;
+mod layouts;
+mod long_rows;
 mod science;
+mod side_by_side;
 
 use latens::{DType, Device, Keep, Result, Tensor, s};
 

@@ -43,7 +43,7 @@ fn explain_foretells_the_launches_of_a_recompute_and_of_branches() -> Result<()>
     assert_eq!((y.explain()?.launches(), launches(&device, || Ok(y.clone()))?), (3, 3));
 
     let w = noise(&[64, 64], DType::F32, 0, &device)?;
-    // Right after a read, an idle GPU is handed a loop in pieces, and `explain` sees only the last.
+    // Right after a read, an idle GPU is handed a loop in pieces, which leaves no branches side by side.
     device.flush();
     let chain = |start: f64| (0..10).try_fold(&w + start, |y, _| y.matmul(&w)?.tanh());
     let total = chain(1.0)? + chain(2.0)?;
@@ -65,6 +65,30 @@ fn explain_shows_each_copy_and_its_bytes_and_why_a_kernel_ends() -> Result<()> {
     assert!(text.contains(&format!("ends because cumsum at tests/src/inside.rs:{line}:")), "{text}");
     let before = device.stats();
     y.wait()?;
+    assert_eq!(device.stats().kernels_launched - before.kernels_launched, plan.launches() as u64);
+    assert_eq!(device.stats().bytes_moved - before.bytes_moved, plan.bytes_moved() as u64);
+    Ok(())
+}
+
+#[test]
+fn explain_shows_the_launches_that_a_cut_has_handed_over() -> Result<()> {
+    let device = device();
+    let n = if device.is_cuda() { 2048 } else { 900 };
+    let w = noise(&[n, n], DType::F32, 0, &device)?;
+    device.sync()?;
+    let product = w.matmul(&w)?;
+    assert!(product.explain()?.to_string().contains("1 launch, of which the worker already has 1"));
+    assert_eq!(product.relu()?.explain()?.launches(), 2);
+    assert_eq!(w.relu()?.explain()?.launches(), 1);
+
+    let mut rows = noise(&[3000, 32], DType::F32, 0, &device)?;
+    device.sync()?;
+    let before = device.stats();
+    for row in 1..3000 {
+        rows = rows.slice_set(s![row], rows.slice(s![row - 1])? * 0.5)?;
+    }
+    let plan = rows.explain()?;
+    rows.wait()?;
     assert_eq!(device.stats().kernels_launched - before.kernels_launched, plan.launches() as u64);
     assert_eq!(device.stats().bytes_moved - before.bytes_moved, plan.bytes_moved() as u64);
     Ok(())

@@ -4,7 +4,7 @@
 mod chain;
 
 use latens::testing::pause;
-use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor};
+use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor, s};
 
 use crate::fusion::launches;
 use crate::support::*;
@@ -376,5 +376,25 @@ fn sync_waits_for_the_ops_that_a_shape_held_back() -> Result<()> {
     device.sync()?;
     assert!(picked.is_resident());
     assert_eq!(device.stats().bytes_in_use, 4 * picked.size()? as u64);
+    Ok(())
+}
+
+#[test]
+fn a_kernel_is_split_before_a_tensor_with_a_long_history_is_evicted() -> Result<()> {
+    const LEN: usize = 1 << 16;
+    let device = device();
+    device.set_drop_enabled(true);
+    let x = Tensor::from_vec(vec![0.5_f32; LEN], [LEN], &device)?;
+    let state = (0..600).try_fold(x.clone(), |state, _| state.cumsum(0)?.sin())?;
+    state.wait()?;
+    // One kernel would write four results at once, and there is room for three.
+    device.set_memory_limit(Some((5 * 4 * LEN + LEN) as u64));
+    let common = (0..40).try_fold(x.clone(), |common, _| common.sin())?;
+    let results = [1, 2, 3, 4].map(|factor| &common * factor);
+    drop(common);
+    let sums = results.iter().map(|result| result.cumsum(0)?.slice(s![-1])).collect::<Result<Vec<_>>>()?;
+    let expected = 10.0 * LEN as f64 * (0..40).fold(0.5_f64, |common, _| common.sin());
+    assert!((sums.iter().sum::<Tensor>().item::<f64>()? / expected - 1.0).abs() < 1e-4);
+    assert!(state.is_resident());
     Ok(())
 }

@@ -249,3 +249,20 @@ fn a_dot_product_that_widens_half_floats_has_the_bits_of_one_of_their_copies() -
     }
     Ok(())
 }
+
+#[test]
+fn a_few_products_with_long_sums_are_exact_on_small_integers() -> Result<()> {
+    let device = device();
+    for (k, dtype) in [(4096, DType::F32), (2500, DType::F64)] {
+        let integers = |count: usize, seed: usize| Vec::from_iter((0..count).map(|at| ((at * seed) % 7) as i32 - 3));
+        let (a, b) = (integers(2 * k * 9, 5), integers(3 * k * 10, 3));
+        let left = Tensor::from_vec(a.clone(), [2, 1, k, 9], &device)?.cast(dtype)?.matrix_transpose()?;
+        let right = Tensor::from_vec(b.clone(), [3, k, 10], &device)?.cast(dtype)?;
+        let element = |at: usize| {
+            let (first, second, row, column) = (at / 270, at / 90 % 3, at / 10 % 9, at % 10);
+            (0..k).map(|term| a[(first * k + term) * 9 + row] * b[(second * k + term) * 10 + column]).sum::<i32>()
+        };
+        assert_eq!(left.matmul(&right)?.cast(DType::I32)?.to_vec::<i32>()?, Vec::from_iter((0..540).map(element)));
+    }
+    Ok(())
+}

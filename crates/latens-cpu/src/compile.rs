@@ -17,7 +17,8 @@ const TILE: usize = fold::BLOCK;
 const IN_PLACE_TILE: usize = 128 * TILE;
 /// With more rows than this, a tile of one column is worth its overhead.
 const MAX_BAND_ROWS: usize = 128;
-const _: () = assert!(MAX_RESIDENT_ROW <= fold::MAX_ROW);
+/// A few registers that hold rows of this length stay in a core's second-level cache, or its share of the third.
+pub const MAX_KEPT_ROW: usize = 1 << 17;
 
 /// The ways to make a kernel quicker. None changes a bit.
 #[derive(Clone, Copy, Default)]
@@ -54,7 +55,7 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
         (Tiling::Columns, (row_count.min(TILE), if in_place { fold::BLOCK } else { 1 }))
     } else if in_place {
         (Tiling::Rows, ((IN_PLACE_TILE / row_len).next_multiple_of(fold::TOGETHER).min(TILE).min(row_count), row_len))
-    } else if row_len <= TILE || (reduces && row_len <= MAX_RESIDENT_ROW) {
+    } else if row_len <= TILE || (reduces && row_len <= MAX_RESIDENT_ROW) || kernel.keeps_rows() {
         (Tiling::Rows, ((TILE / row_len).clamp(1, row_count), row_len))
     } else {
         (Tiling::Pieces, (1, TILE))

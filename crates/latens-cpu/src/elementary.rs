@@ -7,7 +7,7 @@ use std::hint::select_unpredictable as select;
 
 use crate::compound::Compound;
 use crate::lanes::LANES;
-use crate::math::{LN_2_REST, Real, inverse_factorials};
+use crate::math::{LN_2_REST, Real, WIDE_ROUNDER, inverse_factorials};
 
 pub trait Elementary: Sized {
     fn usual_sin(self) -> Self;
@@ -59,8 +59,6 @@ pub fn or_else<T: Copy + Default + PartialEq>(
 const HALF_PI_REST: [f64; 2] = [6.123_233_995_736_766e-17, -1.497_384_904_859_169_8e-33];
 /// 1 / k! for k = 2, 3, …
 const INVERSE_FACTORIALS: [f64; 16] = inverse_factorials();
-/// Adding this to an `f64` rounds it to a whole number, and leaves that in the low bits.
-const WIDE_ROUNDER: f64 = (3_u64 << 51) as f64;
 
 /// A positive normal `x` as 2^n (1 + f), with 1 + f within a factor of √2 of 1. It gives n and f.
 #[inline(always)]

@@ -66,6 +66,7 @@ impl Backend for Cpu {
             flops_per_ns: 32.0,
             half_product_speedup: 1.0,
             launch: 500.0,
+            max_kept_row: compile::MAX_KEPT_ROW,
         }
     }
 
@@ -121,11 +122,11 @@ fn compile(task: &Task) -> Result<Box<dyn Program>> {
             Primitive::Attention(attention) => attention::program(attention, call, footprint)?,
             Primitive::Custom(custom) => custom::program(custom, call, footprint)?,
             Primitive::Fft(fft) => fft::program(fft, call, footprint)?,
-            Primitive::ScatterSum { axis, .. } => scatter::program(call.scatter_sum(axis), footprint)?,
+            Primitive::Scatter { op, axis, .. } => scatter::program(call.scatter(op, axis), footprint)?,
             Primitive::Scan(..) | Primitive::Sort(_) | Primitive::Argsort(_) | Primitive::Compact => {
                 Box::new(sequences::Sequential { call: call.clone(), footprint })
             }
-            Primitive::SegmentSum | latens_ir::fused!() => {
+            Primitive::SegmentSum | Primitive::Convolution(_) | latens_ir::fused!() => {
                 return Err(latens_ir::err!(Internal, "the CPU has no program for {call}"));
             }
         },

@@ -3,6 +3,9 @@
 
 use std::hint::select_unpredictable as select;
 
+/// Adding this to an `f64` rounds it to a whole number, and leaves that in the low bits.
+pub const WIDE_ROUNDER: f64 = (3_u64 << 51) as f64;
+
 /// The integer functions.
 pub trait IntegerMath: Sized {
     /// Floor division and its remainder. Dividing by zero, which a check reports, gives zero for both.
@@ -20,6 +23,12 @@ macro_rules! whole {
         impl IntegerMath for $T {
             #[inline(always)]
             fn floor_div_rem(self, by: $T) -> ($T, $T) {
+                // Vectors divide only floats. An `f64` quotient of such integers never rounds up to a whole number.
+                if <$T>::BITS <= 32 {
+                    let quotient = ((self as f64 / by as f64).floor() + WIDE_ROUNDER).to_bits() as $T;
+                    let rest = self.wrapping_sub(quotient.wrapping_mul(by));
+                    return (select(by == 0, 0, quotient), select(by == 0, 0, rest));
+                }
                 if by == 0 {
                     return (0, 0);
                 }
@@ -261,3 +270,27 @@ macro_rules! real {
 
 real!(f32, i32, erf_terms: 11, erfcx: ERFCX_SHORT);
 real!(f64, i64, erf_terms: 19, erfcx: ERFCX_LONG);
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::IntegerMath;
+
+    /// Bits that are small, extreme or anything, as either kind of integer.
+    fn bits() -> impl Strategy<Value = u32> {
+        prop_oneof![any::<u32>(), (-9..9).prop_map(|n: i32| n as u32), (1 << 31) - 3..(1_u32 << 31) + 3]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+
+        #[test]
+        fn dividing_by_floats_gives_what_integer_division_does(a in bits(), b in bits()) {
+            let (quotient, rest) = i64::from(a as i32).floor_div_rem((b as i32).into());
+            prop_assert_eq!((a as i32).floor_div_rem(b as i32), (quotient as i32, rest as i32));
+            prop_assert_eq!(a.floor_div_rem(b), (a.checked_div(b).unwrap_or(0), a.checked_rem(b).unwrap_or(0)));
+        }
+    }
+}

@@ -6,7 +6,7 @@ use std::hint::select_unpredictable as select;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::lanes::{LANES, Lane, vectorised};
-use crate::walk::{Run, Walk};
+use crate::walk::{Abreast, Run, Walk};
 
 /// The position that a walk starts from, the number of the first element, and how many there are.
 pub type Span = (isize, usize, usize);
@@ -14,6 +14,13 @@ pub type Span = (isize, usize, usize);
 pub unsafe fn load<T: Copy>(walk: &Walk, (base, first, len): Span, source: *const T, out: *mut T) {
     // SAFETY: the caller's promise.
     unsafe {
+        if let Some(Abreast { first: Run { start, stride, len }, count }) = walk.abreast(base, first, len) {
+            for along in 0..len {
+                let from = source.offset(start + along as isize * stride);
+                (0..count).for_each(|run| out.add(run * len + along).write(from.add(run).read()));
+            }
+            return;
+        }
         let is_done = walk.by_table(base, first, len, |done, start, offsets| {
             let (from, out) = (source.wrapping_offset(start), from_raw_parts_mut(out.add(done), offsets.len()));
             out.iter_mut().zip(offsets).for_each(|(out, &offset)| *out = from.wrapping_offset(offset).read());
@@ -66,6 +73,13 @@ unsafe fn copy_strided<T: Copy>(from: *const T, stride: isize, out: &mut [T]) {
 pub unsafe fn store<T: Copy>(walk: &Walk, (base, first, len): Span, value: Lane, target: *mut T) {
     // SAFETY: the caller's promise.
     unsafe {
+        if let Some(Abreast { first: Run { start, stride, len }, count }) = walk.abreast(base, first, len) {
+            for along in 0..len {
+                let out = target.offset(start + along as isize * stride);
+                (0..count).for_each(|run| out.add(run).write(value.get(run * len + along)));
+            }
+            return;
+        }
         let is_done = walk.by_table(base, first, len, move |done, start, offsets| {
             for (at, &offset) in offsets.iter().enumerate() {
                 target.offset(start + offset).write(value.get(done + at));

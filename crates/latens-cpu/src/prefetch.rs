@@ -5,6 +5,8 @@ use smallvec::SmallVec;
 const LINE: usize = 64;
 const LINES_IN_PAGE: usize = 64;
 const PAGES: usize = 8;
+/// How far ahead a row is asked for: about what memory delivers during one miss.
+const AHEAD_BYTES: usize = 1024;
 /// A kernel with fewer elements finds them in the cache.
 pub const MIN_ELEMENTS: usize = 1 << 19;
 
@@ -14,6 +16,16 @@ pub fn passed(at: *const u8, bytes: usize) {
     for line in (0..bytes / LINE).map(|line| at.addr() / LINE + line) {
         let (group, place) = (line / (PAGES * LINES_IN_PAGE) + 1, line % (PAGES * LINES_IN_PAGE));
         ask(at.with_addr(((group * PAGES + place % PAGES) * LINES_IN_PAGE + place / PAGES) * LINE));
+    }
+}
+
+/// For these bytes of one of several streams that are read side by side, asks for as many further on.
+#[inline(always)]
+pub fn ahead(at: *const u8, bytes: usize) {
+    for line in (0..bytes).step_by(LINE).map(|offset| at.wrapping_add(AHEAD_BYTES + offset)) {
+        #[cfg(target_arch = "x86_64")]
+        crate::widening::prefetch(line);
+        _ = line;
     }
 }
 

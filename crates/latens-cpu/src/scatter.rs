@@ -1,4 +1,5 @@
 //! Sums by index. Terms are added in order, into running sums that keep more than the terms hold.
+//! For unsigned terms, the largest stands for their sum.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -7,8 +8,8 @@ use std::slice;
 use latens_ir::backend::{Arguments, Program};
 use latens_ir::footprint::Footprint;
 use latens_ir::memory::ALIGNMENT;
-use latens_ir::task::ScatterSum;
-use latens_ir::{DType, Result, err};
+use latens_ir::task::Scatter;
+use latens_ir::{DType, ReduceOp, Result, err};
 
 use crate::lanes::vectorised;
 use crate::memory::address;
@@ -73,20 +74,40 @@ impl Term for i32 {
     }
 }
 
-pub fn program(task: ScatterSum, footprint: Footprint) -> Result<Box<dyn Program>> {
-    fn of<T: Term>(task: ScatterSum, footprint: Footprint) -> Box<dyn Program> {
+macro_rules! largest_terms {
+    ($($T:ty)*) => {$(
+        impl Term for $T {
+            type Sum = $T;
+            const EMPTY: $T = 0;
+            const NOTHING: $T = 0;
+
+            #[inline(always)]
+            fn add_to(self, largest: &mut $T) -> $T {
+                *largest = self.max(*largest);
+                *largest
+            }
+        }
+    )*};
+}
+
+largest_terms!(u32 u64);
+
+pub fn program(task: Scatter, footprint: Footprint) -> Result<Box<dyn Program>> {
+    fn of<T: Term>(task: Scatter, footprint: Footprint) -> Box<dyn Program> {
         match task.index_dtype {
-            DType::I32 => Box::new(Scatter::<T, i32>::new(task, footprint)),
-            DType::I64 => Box::new(Scatter::<T, i64>::new(task, footprint)),
+            DType::I32 => Box::new(Scattering::<T, i32>::new(task, footprint)),
+            DType::I64 => Box::new(Scattering::<T, i64>::new(task, footprint)),
             dtype => unreachable!("no scatter is recorded with indices of {dtype}"),
         }
     }
-    match task.dtype {
-        DType::F32 => Ok(of::<f32>(task, footprint)),
-        DType::F64 => Ok(of::<f64>(task, footprint)),
-        DType::I32 => Ok(of::<i32>(task, footprint)),
-        DType::I64 => Ok(of::<i64>(task, footprint)),
-        dtype => Err(err!(Internal, "the CPU cannot scatter {dtype}")),
+    match (task.op, task.dtype) {
+        (ReduceOp::Sum, DType::F32) => Ok(of::<f32>(task, footprint)),
+        (ReduceOp::Sum, DType::F64) => Ok(of::<f64>(task, footprint)),
+        (ReduceOp::Sum, DType::I32) => Ok(of::<i32>(task, footprint)),
+        (ReduceOp::Sum, DType::I64) => Ok(of::<i64>(task, footprint)),
+        (ReduceOp::Max, DType::U32) => Ok(of::<u32>(task, footprint)),
+        (ReduceOp::Max, DType::U64) => Ok(of::<u64>(task, footprint)),
+        (op, dtype) => Err(err!(Internal, "the CPU cannot scatter {dtype} by {op:?}")),
     }
 }
 
@@ -134,8 +155,8 @@ struct Strip {
     width: usize,
 }
 
-struct Scatter<T, I> {
-    task: ScatterSum,
+struct Scattering<T, I> {
+    task: Scatter,
     footprint: Footprint,
     strips: usize,
     /// The parts that a strip's terms are cut into, each with sums of its own. The bits depend on this, so it follows
@@ -148,15 +169,15 @@ struct Scatter<T, I> {
     types: PhantomData<(T, I)>,
 }
 
-impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scatter<T, I> {
-    fn new(task: ScatterSum, footprint: Footprint) -> Self {
+impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scattering<T, I> {
+    fn new(task: Scatter, footprint: Footprint) -> Self {
         let strips = task.outer * task.inner.div_ceil(STRIP);
         let parts = (task.count / MIN_SHARED.max(TERMS_FOR_OWN_SUM * task.bins)).clamp(1, MAX_PARTS);
         let threads = threads::pool().map_or(1, |pool| pool.current_num_threads());
         let workers = threads.min(strips).min((task.terms() + task.sums()).div_ceil(MIN_SHARED));
         let sets = if parts > 1 { strips * parts } else { workers };
         let pitch = (task.bins * task.inner.min(STRIP)).next_multiple_of(ALIGNMENT / size_of::<T::Sum>());
-        Scatter { task, footprint, strips, parts, sets, pitch, types: PhantomData }
+        Scattering { task, footprint, strips, parts, sets, pitch, types: PhantomData }
     }
 
     fn strip(&self, number: usize) -> Strip {
@@ -167,7 +188,7 @@ impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scatter<T, I> {
 
     /// Adds some `lines` of a strip to its `sums`.
     fn add(&self, (indices, terms): (&[I], &[T]), strip: Strip, lines: Range<usize>, sums: &mut [T::Sum]) {
-        let ScatterSum { count, inner, bins, shares_index, has_one_term, .. } = self.task;
+        let Scatter { count, inner, bins, shares_index, has_one_term, .. } = self.task;
         let Strip { slab, column, width } = strip;
         // One that is out of range stays so.
         let bin = |index: I| {
@@ -247,7 +268,7 @@ impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scatter<T, I> {
     /// # Safety
     /// `result` must be the task's, and no other thread may have this strip.
     unsafe fn store(&self, result: Shared<T>, Strip { slab, column, width }: Strip, sums: &mut [T::Sum]) {
-        let ScatterSum { bins, inner, .. } = self.task;
+        let Scatter { bins, inner, .. } = self.task;
         // A strip of whole lines is in one piece.
         let run = if width == inner { sums.len() } else { width };
         for (bin, sums) in sums.chunks_exact_mut(run).enumerate() {
@@ -261,14 +282,14 @@ impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scatter<T, I> {
     }
 }
 
-impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync + 'static> Program for Scatter<T, I> {
+impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync + 'static> Program for Scattering<T, I> {
     fn workspace(&self) -> usize {
         self.sets * self.pitch * size_of::<T::Sum>()
     }
 
     unsafe fn launch(&self, arguments: &Arguments) -> Result<()> {
         self.footprint.check(arguments, self.workspace())?;
-        let &Scatter { task, strips, parts, sets, pitch, .. } = self;
+        let &Scattering { task, strips, parts, sets, pitch, .. } = self;
         // SAFETY: the footprint has these types and lengths.
         let operands = unsafe {
             let indices = operand::<I>(arguments, 0, if task.shares_index { task.count } else { task.terms() });

@@ -91,6 +91,12 @@ impl Case {
             steps = 8;
             row_axes = 2;
         }
+        if reduces && rng.u8(..32) == 0 {
+            // Rows that are folded in several pieces, and may be kept all the same.
+            axes = vec![2, rng.usize(8193..20_000)];
+            steps = 8;
+            row_axes = 1;
+        }
         let (rows, columns) = axes.split_at(row_axes);
         let kernel = Kernel { rows: rows.into(), columns: columns.into(), ..Kernel::default() };
         let dtypes = match rng.u8(..4) {
@@ -238,7 +244,7 @@ impl Case {
     }
 
     fn reduce(&mut self) {
-        if self.kernel.row_len() <= latens_ir::kernel::MAX_RESIDENT_ROW {
+        if self.kernel.row_len() <= crate::compile::MAX_KEPT_ROW {
             let dtype = self.dtypes[0];
             let op = [ReduceOp::Sum, ReduceOp::Max, ReduceOp::Dot][self.rng.usize(..3)];
             let operands = (0..1 + usize::from(op == ReduceOp::Dot)).map(|_| self.value(dtype)).collect();

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::code::{Call, Code, Instruction, Origin, Place, Tiling, Work};
-use crate::fold::{Columns, Pairwise, Rows, Strands};
+use crate::fold::{Columns, MAX_ROW, Pairwise, Rows, Strands};
 use crate::lanes::{Chunk, LANES, Lane, by_width};
 use crate::moves::{self, Picks};
 use crate::prefetch::{self, Backlog};
@@ -441,15 +441,22 @@ impl<'a> Interpreter<'a> {
                 spare.cast_const().cast()
             });
             let operands = dense.map(|at| (at, len as isize));
-            if self.code.tiling == Tiling::Rows {
+            if self.code.tiling == Tiling::Rows && len <= MAX_ROW {
                 (fold.rows)(room.cast(), Rows { operands, count: rows, len });
                 return lane(room, size, rows);
             }
-            let mut partial = blocks.room(LANES);
-            (fold.rows)(partial.as_mut_ptr().cast(), Rows { operands, count: 1, len });
-            // A whole chunk is quicker to join than one element.
-            blocks.push(fold, partial, LANES);
-            Lane::UNUSED
+            for start in (0..len).step_by(MAX_ROW) {
+                let operands = dense.map(|at| (at.add(start * size), 0));
+                let mut partial = blocks.room(LANES);
+                (fold.rows)(partial.as_mut_ptr().cast(), Rows { operands, count: 1, len: MAX_ROW.min(len - start) });
+                // A whole chunk is quicker to join than one element.
+                blocks.push(fold, partial, LANES);
+            }
+            if self.code.tiling != Tiling::Rows {
+                return Lane::UNUSED;
+            }
+            room.write(blocks.finish(fold, LANES)[0]);
+            lane(room, size, 1)
         }
     }
 }

@@ -16,6 +16,15 @@ pub struct Run {
 const MIN_RUN: usize = 16;
 /// The most elements in that table.
 const TABLE: usize = 256;
+/// The fewest runs that are moved side by side.
+const MIN_ABREAST: usize = 8;
+
+/// Whole runs that lie side by side in memory, as the columns of a row-major matrix do.
+#[derive(Clone, Copy)]
+pub struct Abreast {
+    pub first: Run,
+    pub count: usize,
+}
 
 /// The positions of the first elements of a walk. Every `period` elements they repeat, moved along.
 #[derive(Clone)]
@@ -112,6 +121,18 @@ impl Walk {
             rest /= len;
         }
         Run { start: start + rest as isize * self.outer[0].1, stride, len: len.min(inner - along) }
+    }
+
+    /// The `len` elements from number `first`, if they are best moved across their runs. Along a run, each element has a
+    /// line of the cache to itself, and at a stride of a power of two those lines evict each other.
+    #[inline]
+    pub fn abreast(&self, base: isize, first: usize, len: usize) -> Option<Abreast> {
+        let (inner, stride) = self.inner;
+        let &(runs, 1) = self.outer.last()? else { return None };
+        let count = len / inner;
+        let is_whole = first.is_multiple_of(inner) && len.is_multiple_of(inner) && first / inner % runs + count <= runs;
+        (is_whole && count >= MIN_ABREAST && stride.unsigned_abs() >= MIN_RUN)
+            .then(|| Abreast { first: self.run(base, first, inner), count })
     }
 
     /// If its runs are short, calls `visit` with each stretch of the `len` elements from number `first`: the count

@@ -1,20 +1,22 @@
 //! Runs the launches of a whole plan: on streams, or as a graph if the plan keeps coming back.
 //!
 //! A generated kernel's function, grid and words are patched, at a tenth of the cost of a launch, so one graph
-//! serves every size. A cuBLAS call takes other kernels at other sizes. Even at one size it must be
+//! serves every size. A call of cuBLAS or cuDNN takes other kernels at other sizes. Even at one size it must be
 //! captured again to learn its new arguments, which costs several launches. A loop's addresses mostly
-//! go round in a short cycle, so a plan may have a few graphs, for different addresses of those calls.
+//! go round in a short cycle, so the captures of products are kept, and a plan may have a few graphs.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::VecDeque;
 
 use cudarc::driver::sys::CUgraphNode;
-use latens_ir::backend::{Batch, Launch, Program, Ran, Stamps, Stopped};
+use latens_ir::backend::{Arguments, Batch, Launch, Program, Ran, Stamps, Stopped};
 use latens_ir::task::Matmul;
 use latens_ir::{Result, err};
+use quick_cache::unsync::Cache;
 
-use crate::graph::{Capture, Graph, KernelNode, call_nodes};
+use crate::convolution::{Convolver, Problem};
+use crate::graph::{Capture, CapturedCall, Graph, KernelNode, call_nodes};
 use crate::host_slots::{self, Readback, SlotDownload};
 use crate::launch::Kernels;
 use crate::product::BlasProduct;
@@ -24,12 +26,62 @@ use crate::streams::{FORKED, MAIN, Streams};
 const MAX_GRAPHS: usize = 4;
 /// After this many failures to capture or patch, a plan is launched kernel by kernel.
 const MAX_FAILURES: usize = 8;
+/// The most products whose captures are kept, in a few kilobytes each.
+const MAX_KNOWN_CALLS: usize = 2048;
+
+/// The captures of a device's latest products, by their stream too, which has their workspace. Those of cuDNN would
+/// not outlive its plans.
+pub struct KnownCalls(Cache<(usize, LibraryCall), CapturedCall>);
+
+impl Default for KnownCalls {
+    fn default() -> KnownCalls {
+        KnownCalls(Cache::new(MAX_KNOWN_CALLS))
+    }
+}
 
 /// The sizes and the addresses of a library call.
-#[derive(Clone, PartialEq)]
-struct LibraryCall {
-    matmul: Matmul,
-    addresses: [u64; 3],
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum LibraryCall {
+    Product(Matmul, [u64; 3]),
+    Convolution(Problem, [u64; 4]),
+}
+
+impl LibraryCall {
+    /// Whether only their addresses differ, so that they launch the same kernels.
+    fn is_like(&self, other: &LibraryCall) -> bool {
+        match (self, other) {
+            (Self::Product(own, _), Self::Product(other, _)) => own == other,
+            (Self::Convolution(own, _), Self::Convolution(other, _)) => own == other,
+            _ => false,
+        }
+    }
+}
+
+/// A program that is one call of a library, and can be captured.
+#[derive(Clone, Copy)]
+enum LibraryProgram<'a> {
+    Product(&'a BlasProduct),
+    Convolution(&'a Convolver),
+}
+
+impl LibraryProgram<'_> {
+    /// Its call with `arguments`, once they have been checked.
+    fn call(self, arguments: &Arguments) -> Result<LibraryCall> {
+        Ok(match self {
+            Self::Product(product) => LibraryCall::Product(product.matmul.clone(), product.addresses(arguments)?),
+            Self::Convolution(convolver) => {
+                LibraryCall::Convolution(convolver.problem.clone(), convolver.addresses(arguments)?)
+            }
+        })
+    }
+
+    /// Launches it on the current stream.
+    fn start(self, arguments: &Arguments) -> Result<()> {
+        match self {
+            Self::Product(product) => product.start(product.addresses(arguments)?),
+            Self::Convolution(convolver) => convolver.start(convolver.addresses(arguments)?),
+        }
+    }
 }
 
 /// A launch's number, its stream, how many events it waits for, and the one that it signals.
@@ -38,14 +90,14 @@ type Order = (usize, usize, usize, Option<usize>);
 /// What no patch can change of a node.
 #[derive(Clone, Copy, PartialEq)]
 enum NodeKind {
-    Generated { starts_early: bool },
+    Generated { starts_early: bool, cluster: usize },
     Library,
 }
 
 enum Work<'a> {
     Nothing,
     Generated(&'a Kernels),
-    Library(&'a BlasProduct),
+    Library(LibraryProgram<'a>),
     /// It cannot be captured.
     Direct(&'a dyn Program),
 }
@@ -53,7 +105,11 @@ enum Work<'a> {
 fn work<'a>(launch: &Launch<'a>) -> Work<'a> {
     let Some(program) = launch.program else { return Work::Nothing };
     let any = program as &dyn Any;
-    any.downcast_ref().map(Work::Generated).or(any.downcast_ref().map(Work::Library)).unwrap_or(Work::Direct(program))
+    if let Some(kernels) = any.downcast_ref() {
+        return Work::Generated(kernels);
+    }
+    let product = any.downcast_ref().map(LibraryProgram::Product);
+    product.or_else(|| any.downcast_ref().map(LibraryProgram::Convolution)).map_or(Work::Direct(program), Work::Library)
 }
 
 /// A plan's graphs.
@@ -88,6 +144,7 @@ struct Runner<'a> {
 /// As for `Backend::run`.
 pub unsafe fn run(
     streams: &Streams,
+    known: &mut KnownCalls,
     Batch { launches, streams: count, memo, read, stamps }: Batch,
 ) -> Result<Ran, Stopped> {
     let main = &streams.pool.stream;
@@ -106,7 +163,7 @@ pub unsafe fn run(
     let start = |readback| {
         runner.readback = readback;
         let replays = memo.map(|memo| memo.get_or_insert_with(|| Box::new(Replays::default())));
-        match replays.and_then(|replays| runner.prepare(replays.downcast_mut()?)) {
+        match replays.and_then(|replays| runner.prepare(replays.downcast_mut()?, known)) {
             // SAFETY: every node has been patched with arguments that have passed their checks.
             Some(graph) => unsafe { graph.launch(main) }.map(|()| true),
             None => runner.launch_directly(stamps).map(|()| false),
@@ -130,7 +187,7 @@ impl Runner<'_> {
             (Work::Generated(kernels), launch) => {
                 kernels.start(&launch.arguments, self.readback_of(at), |_, _, _| Ok(()))
             }
-            (Work::Library(product), launch) => product.start(product.addresses(&launch.arguments)?),
+            (Work::Library(program), launch) => program.start(&launch.arguments),
             // SAFETY: the promise of `run`.
             (Work::Direct(program), launch) => unsafe { program.launch(&launch.arguments) },
             (Work::Nothing, _) => Ok(()),
@@ -158,10 +215,10 @@ impl Runner<'_> {
             match work(launch) {
                 Work::Nothing | Work::Direct(_) => {}
                 Work::Generated(kernels) => {
-                    let kinds = kernels
-                        .launches()
-                        .iter()
-                        .map(|kernel| NodeKind::Generated { starts_early: kernel.starts_early });
+                    let kinds = kernels.launches().iter().map(|kernel| NodeKind::Generated {
+                        starts_early: kernel.starts_early,
+                        cluster: kernel.cluster,
+                    });
                     outline.extend(kinds.map(|kind| (order, kind)));
                 }
                 Work::Library(_) => outline.push((order, NodeKind::Library)),
@@ -171,40 +228,40 @@ impl Runner<'_> {
     }
 
     /// A graph that is ready to launch, unless launching directly is quicker, or all that works.
-    fn prepare<'r>(&self, replays: &'r mut Replays) -> Option<&'r Graph> {
+    fn prepare<'r>(&self, replays: &'r mut Replays, known: &mut KnownCalls) -> Option<&'r Graph> {
         if replays.failures >= MAX_FAILURES {
             return None;
         }
         let library_call = |launch: &Launch| {
-            let Work::Library(product) = work(launch) else { return None };
-            Some(
-                product
-                    .addresses(&launch.arguments)
-                    .map(|addresses| LibraryCall { matmul: product.matmul.clone(), addresses }),
-            )
+            let Work::Library(program) = work(launch) else { return None };
+            Some(program.call(&launch.arguments))
         };
         let calls = self.launches.iter().filter_map(library_call).collect::<Result<Vec<_>>>().ok()?;
         let outline = self.outline();
+        let is_library = |launch: &&Launch| matches!(work(launch), Work::Library(_));
+        // The calls that would have to be captured, and all that would be patched.
         let changes = |replay: &Replay| {
-            let mut changed = replay.calls.iter().zip(&calls).filter(|((_, old), new)| old != *new);
-            let count = changed.try_fold(0, |count, ((nodes, old), new)| {
-                (!nodes.is_empty() && old.matmul == new.matmul).then_some(count + 1)
+            let pairs = replay.calls.iter().zip(&calls).zip(self.launches.iter().filter(is_library));
+            let mut changed = pairs.filter(|(((_, old), new), _)| old != *new);
+            let counts = changed.try_fold([0, 0], |[captures, patches], (((nodes, old), new), launch)| {
+                let is_known = known.0.peek(&(launch.stream, new.clone())).is_some();
+                (!nodes.is_empty() && old.is_like(new)).then_some([captures + usize::from(!is_known), patches + 1])
             });
-            count.filter(|_| outline == replay.outline)
+            counts.filter(|_| outline == replay.outline)
         };
         let nearest = replays.graphs.iter().enumerate().filter_map(|(at, replay)| Some((changes(replay)?, at))).min();
         // Making a graph costs far more than patching one, so it takes calls that have come back.
         let is_due =
             replays.graphs.is_empty() || (replays.graphs.len() < MAX_GRAPHS && replays.misses.contains(&calls));
-        if nearest.is_none_or(|(changed, _)| changed > 0) {
+        if nearest.is_none_or(|([captures, _], _)| captures > 0) {
             replays.misses.truncate(2 * MAX_GRAPHS);
             replays.misses.push_front(calls.clone());
         }
-        // Patching a library call costs several launches, so accept fewer when a new graph is an option.
-        let max_patches = self.launches.len() / if is_due { 16 } else { 2 };
-        let outcome = match nearest.filter(|&(patches, _)| patches <= max_patches) {
+        // Capturing a library call costs several launches, so accept fewer when a new graph is an option.
+        let max_captures = self.launches.len() / if is_due { 16 } else { 2 };
+        let outcome = match nearest.filter(|&([captures, _], _)| captures <= max_captures) {
             Some((_, at)) => self
-                .patch(&mut replays.graphs[at], &calls)
+                .patch(&mut replays.graphs[at], &calls, known)
                 .inspect_err(|_| drop(replays.graphs.remove(at)))
                 .map(|()| at),
             None if !is_due => return None,
@@ -222,7 +279,8 @@ impl Runner<'_> {
 
     fn capture(&self) -> Result<Replay> {
         // Nothing can be allocated during a capture.
-        for launch in self.launches.iter().filter(|launch| matches!(work(launch), Work::Library(_))) {
+        let is_product = |launch: &&Launch| matches!(work(launch), Work::Library(LibraryProgram::Product(_)));
+        for launch in self.launches.iter().filter(is_product) {
             self.streams.libraries(FORKED + launch.stream)?;
         }
         let (mut kernels, mut calls) = (Vec::new(), Vec::new());
@@ -236,10 +294,9 @@ impl Runner<'_> {
                         KernelNode::last(stream, kernel, words).map(|node| kernels.push(node))
                     })
                 }
-                Work::Library(product) => {
-                    let addresses = product.addresses(&launch.arguments)?;
-                    call_nodes(stream, || product.start(addresses))
-                        .map(|nodes| calls.push((nodes, LibraryCall { matmul: product.matmul.clone(), addresses })))
+                Work::Library(program) => {
+                    let call = program.call(&launch.arguments)?;
+                    call_nodes(stream, || program.start(&launch.arguments)).map(|nodes| calls.push((nodes, call)))
                 }
             }
         };
@@ -249,7 +306,12 @@ impl Runner<'_> {
         Ok(Replay { graph: Graph::new(capture)?, outline: self.outline(), kernels, calls })
     }
 
-    fn patch(&self, Replay { graph, kernels, calls, .. }: &mut Replay, wanted: &[LibraryCall]) -> Result<()> {
+    fn patch(
+        &self,
+        Replay { graph, kernels, calls, .. }: &mut Replay,
+        wanted: &[LibraryCall],
+        known: &mut KnownCalls,
+    ) -> Result<()> {
         let (mut kernels, mut calls) = (kernels.iter_mut(), calls.iter_mut().zip(wanted));
         let outcome = self.launches.iter().enumerate().try_for_each(|(at, launch)| {
             self.streams.current.set(FORKED + launch.stream);
@@ -258,11 +320,22 @@ impl Runner<'_> {
                 Work::Generated(program) => program.each(&launch.arguments, self.readback_of(at), |kernel, words| {
                     graph.set_kernel(kernels.next().expect("the outlines are the same"), kernel, words)
                 }),
-                Work::Library(product) => match calls.next().expect("the outlines are the same") {
+                Work::Library(program) => match calls.next().expect("the outlines are the same") {
                     ((_, old), new) if old == new => Ok(()),
-                    ((nodes, old), new) => graph
-                        .set_call(nodes, self.streams.stream(FORKED + launch.stream)?, || product.start(new.addresses))
-                        .map(|()| old.addresses = new.addresses),
+                    ((nodes, old), new) => {
+                        let stream = self.streams.stream(FORKED + launch.stream)?;
+                        let key = (launch.stream, new.clone());
+                        if let Some(call) = known.0.get(&key) {
+                            return graph.set_call(nodes, call).map(|()| old.clone_from(new));
+                        }
+                        let call = CapturedCall::of(stream, || program.start(&launch.arguments))?;
+                        graph.set_call(nodes, &call)?;
+                        if matches!(new, LibraryCall::Product(..)) {
+                            known.0.insert(key, call);
+                        }
+                        old.clone_from(new);
+                        Ok(())
+                    }
                 },
             }
         });

@@ -49,7 +49,7 @@ pub fn blame(custom: Custom, error: Error) -> Error {
 }
 
 fn launch(source: String, words: Vec<Word>, blocks: usize, threads: usize) -> Generated {
-    Generated { source, words, blocks, threads, workspace: 0, starts_early: false }
+    Generated { source, words, blocks, threads, workspace: 0, starts_early: false, cluster: 1 }
 }
 
 fn address(at: usize, dtype: DType) -> Word {

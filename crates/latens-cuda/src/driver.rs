@@ -28,11 +28,19 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// What the choice of a kernel may depend on.
+#[derive(Clone, Copy, Debug)]
+pub struct Chip {
+    pub architecture: i32,
+    pub multiprocessors: usize,
+}
+
 /// One card's primary context, and what all devices on the card share. It lasts as long as the process.
 pub struct Gpu {
     pub context: sys::CUcontext,
     /// The compute capability, such as 90.
     pub architecture: i32,
+    multiprocessors: usize,
     pub memory: usize,
     pub has_memory_pools: bool,
     /// Whether it has tensor cores for `F64`, on which its products are as fast as those of `F32`.
@@ -50,6 +58,7 @@ impl Gpu {
     pub fn new(device: sys::CUdevice, architecture: i32) -> Result<Gpu> {
         let has_memory_pools = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let slowdown = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?;
+        let multiprocessors = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let mut memory = 0;
         let mut context = null_mut();
         // SAFETY: each call fills its first argument.
@@ -61,11 +70,16 @@ impl Gpu {
         Ok(Gpu {
             context,
             architecture,
+            multiprocessors,
             memory,
             has_memory_pools,
             has_fast_doubles: slowdown <= 2 && architecture >= 80,
             captures: RwLock::default(),
         })
+    }
+
+    pub fn chip(&self) -> Chip {
+        Chip { architecture: self.architecture, multiprocessors: self.multiprocessors }
     }
 
     /// Makes the context current until the guard is dropped, leaving the thread's own as it was.

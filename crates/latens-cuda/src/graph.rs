@@ -92,6 +92,19 @@ impl Drop for Capture {
     }
 }
 
+/// One call of a library, captured to learn the arguments of its kernels.
+pub struct CapturedCall {
+    _capture: Capture,
+    nodes: Vec<CUgraphNode>,
+}
+
+impl CapturedCall {
+    pub fn of(stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<CapturedCall> {
+        let (_capture, nodes) = Capture::of(stream, || call_nodes(stream, launch))?;
+        Ok(CapturedCall { _capture, nodes })
+    }
+}
+
 /// A capture that can be launched. A patch changes only later launches.
 pub struct Graph {
     /// Its nodes name those of the executable graph.
@@ -146,6 +159,7 @@ impl Graph {
             kern: null_mut(),
             gridDimX: launch.blocks,
             blockDimX: launch.threads,
+            sharedMemBytes: launch.function.shared_bytes,
             kernelParams: &mut argument,
             extra: null_mut(),
             ..kernel.parameters
@@ -160,11 +174,10 @@ impl Graph {
         Ok(())
     }
 
-    /// Gives a library's `nodes` the arguments with which `launch` calls the same kernels on `stream`.
-    pub fn set_call(&self, nodes: &[CUgraphNode], stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (_capture, new) = Capture::of(stream, || call_nodes(stream, launch))?;
-        ensure!(new.len() == nodes.len(), Device, "the call now has other kernels");
-        nodes.iter().zip(new).try_for_each(|(&node, new)| {
+    /// Gives a library's `nodes` the arguments of a `call` of the same kernels.
+    pub fn set_call(&self, nodes: &[CUgraphNode], call: &CapturedCall) -> Result<()> {
+        ensure!(call.nodes.len() == nodes.len(), Device, "the call now has other kernels");
+        nodes.iter().zip(&call.nodes).try_for_each(|(&node, &new)| {
             let (old, new) = (parameters(node)?, parameters(new)?);
             let shape = |of: &sys::CUDA_KERNEL_NODE_PARAMS| (of.func, of.kern, [of.gridDimX, of.gridDimY, of.gridDimZ]);
             ensure!(shape(&old) == shape(&new), Device, "the call now has other kernels");

@@ -42,7 +42,7 @@ impl Launcher {
     ) -> Result<Kernels> {
         let workspace = kernels.iter().map(|kernel| kernel.workspace).max().unwrap_or(0);
         let (mut hasher, mut launches) = (foldhash::fast::FixedState::default().build_hasher(), Vec::new());
-        for (Generated { source, words, blocks, threads, starts_early, .. }, function) in
+        for (Generated { source, words, blocks, threads, starts_early, cluster, .. }, function) in
             kernels.into_iter().zip(functions)
         {
             ensure!(blocks <= i32::MAX as usize, Device, "{blocks} blocks are more than one launch can have");
@@ -53,6 +53,7 @@ impl Launcher {
                 blocks: blocks as u32,
                 threads: threads as u32,
                 starts_early,
+                cluster,
             });
         }
         let alternates = cost.bytes >= MIN_ALTERNATING_BYTES;
@@ -66,6 +67,7 @@ pub struct KernelLaunch {
     pub blocks: u32,
     pub threads: u32,
     pub starts_early: bool,
+    pub cluster: usize,
 }
 
 /// The generated kernels of one task.

@@ -1,12 +1,14 @@
 //! The CUDA back end. It generates a kernel for each fused group, compiles it with NVRTC, and hands
-//! products to cuBLAS and factorisations to cuSOLVER. The libraries are found at run time, so the build
-//! needs no toolkit.
+//! products to cuBLAS, factorisations to cuSOLVER and convolutions to cuDNN. The libraries are found at run
+//! time, so the build needs no toolkit.
 
+mod anticipation;
 mod attention;
 mod batch;
 mod blas;
 mod blocking;
 mod codegen;
+mod convolution;
 mod custom;
 mod disk_cache;
 mod driver;
@@ -37,9 +39,11 @@ use std::sync::Arc;
 use latens_ir::Result;
 use latens_ir::backend::{Backend, Batch, Download, Fence, Program, Ran, Status, Stopped, Upcoming};
 use latens_ir::cost::Properties;
+use latens_ir::kernel::Bundle;
 use latens_ir::memory::{DeviceSlice, HostSource, Memory};
 use latens_ir::task::Task;
 
+pub use convolution::has_convolution;
 pub use driver::device_count;
 pub use nccl::{Nccl, NcclId};
 pub use open::{has_fast_doubles, synchronize};
@@ -56,6 +60,7 @@ pub struct Cuda {
     pool: Arc<memory::Pool>,
     transfers: transfer::Transfers,
     launcher: Rc<Launcher>,
+    known_calls: batch::KnownCalls,
 }
 
 impl Cuda {
@@ -66,7 +71,7 @@ impl Cuda {
         let main = Arc::new(Stream::new(gpu, false)?);
         let pool = memory::Pool::new(main.clone());
         let launcher = Rc::new(Launcher::new(Streams::new(pool.clone())?));
-        Ok(Cuda { main, pool, transfers: transfer::Transfers::default(), launcher })
+        Ok(Cuda { main, pool, transfers: transfer::Transfers::default(), launcher, known_calls: Default::default() })
     }
 }
 
@@ -81,6 +86,7 @@ impl Backend for Cuda {
             flops_per_ns: 25_000.0,
             half_product_speedup: 14.0,
             launch: 2000.0,
+            max_kept_row: codegen::max_kept_row(self.main.gpu.architecture),
         }
     }
 
@@ -96,9 +102,13 @@ impl Backend for Cuda {
         programs::compile(tasks, upcoming, &self.launcher, &self.properties())
     }
 
+    fn anticipate(&mut self, bundles: Vec<Bundle>) {
+        anticipation::compile(self.main.gpu, bundles);
+    }
+
     unsafe fn run(&mut self, batch: Batch) -> Result<Ran, Stopped> {
         // SAFETY: the caller's promise.
-        unsafe { batch::run(&self.launcher.streams, batch) }
+        unsafe { batch::run(&self.launcher.streams, &mut self.known_calls, batch) }
     }
 
     unsafe fn download(&mut self, bytes: DeviceSlice) -> Result<Box<dyn Download>> {

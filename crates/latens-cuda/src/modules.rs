@@ -15,6 +15,9 @@ use crate::{blocking, nvrtc};
 /// Past this much machine code and source, the kernels that no plan uses are unloaded.
 const MAX_LOADED_BYTES: usize = 256 << 20;
 
+/// A source that starts with this and a number gets that much dynamic shared memory at every launch.
+pub const SHARED_BYTES: &str = "#define SHARED_BYTES ";
+
 static DISK: LazyLock<Option<DiskCache>> = LazyLock::new(DiskCache::from_environment);
 
 type Entry = Arc<OnceLock<Result<Arc<Function>>>>;
@@ -34,12 +37,18 @@ pub struct Function {
     gpu: &'static Gpu,
     module: sys::CUmodule,
     pub raw: sys::CUfunction,
+    /// Its dynamic shared memory.
+    pub shared_bytes: u32,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Function {}
 // SAFETY: as above.
 unsafe impl Sync for Function {}
+
+pub fn has_disk_cache() -> bool {
+    DISK.is_some()
+}
 
 /// The machine code of `source`, from the disk if it is there.
 pub fn cubin(architecture: i32, source: &str) -> Result<Vec<u8>> {
@@ -56,14 +65,20 @@ pub fn cubin(architecture: i32, source: &str) -> Result<Vec<u8>> {
 }
 
 impl Function {
-    fn new(gpu: &'static Gpu, cubin: &[u8]) -> Result<Arc<Function>> {
+    fn new(gpu: &'static Gpu, source: &str, cubin: &[u8]) -> Result<Arc<Function>> {
         let _entered = gpu.enter()?;
         let mut module = null_mut();
         // SAFETY: the image is a whole cubin, and the context is current.
         unsafe { call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
-        let mut function = Function { gpu, module, raw: null_mut() };
+        let declared = source.strip_prefix(SHARED_BYTES).and_then(|rest| rest.lines().next()?.parse().ok());
+        let mut function = Function { gpu, module, raw: null_mut(), shared_bytes: declared.unwrap_or(0) };
         // SAFETY: the module is alive.
         unsafe { call!(cuModuleGetFunction(&mut function.raw, module, c"kernel".as_ptr()))? };
+        if let Some(bytes) = declared {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is alive.
+            unsafe { call!(cuFuncSetAttribute(function.raw, limit, bytes.cast_signed()))? };
+        }
         Ok(Arc::new(function))
     }
 
@@ -92,7 +107,7 @@ impl Function {
                 blockDimX: threads,
                 blockDimY: 1,
                 blockDimZ: 1,
-                sharedMemBytes: 0,
+                sharedMemBytes: self.shared_bytes,
                 hStream: stream.raw,
                 attrs: &mut early,
                 numAttrs: (starts_early && turn.is_none() && self.gpu.architecture >= 90).into(),
@@ -113,7 +128,7 @@ impl Drop for Function {
 
 /// Loads the `cubin` of `source`, for [`load`] to find.
 pub fn insert(gpu: &'static Gpu, source: String, cubin: &[u8]) -> Result<()> {
-    let function = Function::new(gpu, cubin)?;
+    let function = Function::new(gpu, &source, cubin)?;
     LOADED.get(gpu).lock().entries.insert(source, Arc::new(OnceLock::from(Ok(function))));
     Ok(())
 }
@@ -131,7 +146,7 @@ pub fn load(gpu: &'static Gpu, source: &str) -> Result<Arc<Function>> {
     let build = || {
         let cubin = cubin(gpu.architecture, source)?;
         loaded.lock().new_bytes += cubin.len() + source.len();
-        Function::new(gpu, &cubin)
+        Function::new(gpu, source, &cubin)
     };
     // The cause of a failure, such as a lack of memory, may pass.
     entry.get_or_init(build).clone().inspect_err(|_| drop(loaded.lock().entries.remove(source)))

@@ -39,13 +39,18 @@ pub fn version() -> Result<Version> {
 
 /// All but the source that decides the machine code.
 pub fn fingerprint(architecture: i32) -> Result<String> {
-    Ok(format!("NVRTC {} sm_{architecture} {OPTIONS:?}{PRELUDE}", version()?))
+    Ok(format!("NVRTC {} {} {OPTIONS:?}{PRELUDE}", version()?, target(architecture)))
+}
+
+/// A cubin is made for one GPU, so on Hopper it may use the instructions that later ones lack, such as `wgmma`.
+fn target(architecture: i32) -> String {
+    format!("sm_{architecture}{}", if architecture == 90 { "a" } else { "" })
 }
 
 /// The cubin of `source` for one architecture.
 pub fn compile(source: &str, architecture: i32) -> Result<Vec<u8>> {
     let version = version()?;
-    let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).map_err(Error::other)?;
+    let target = CString::new(format!("--gpu-architecture={}", target(architecture))).map_err(Error::other)?;
     let shortcuts = SHORTCUTS.iter().filter(|(_, since)| version >= *since).map(|&(option, _)| option);
     let options: Vec<_> = OPTIONS.into_iter().chain(shortcuts).chain([target.as_c_str()]).map(CStr::as_ptr).collect();
     let program = Program::new(&[PRELUDE, source].concat())?;

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int};
 use latens_ir::Result;
 
 use crate::driver::{call, device_count};
-use crate::library::{CUBLAS, CUFFT, CUSOLVER, Library, NCCL, NVRTC};
+use crate::library::{CUBLAS, CUDNN, CUFFT, CUSOLVER, Library, NCCL, NVRTC};
 use crate::nvrtc;
 
 /// Each thing's name, what needs it, and what was found.
@@ -16,6 +16,7 @@ pub fn survey() -> Vec<(String, &'static str, Result<String>)> {
         ("cuBLAS".into(), "for products on a GPU", file_of(&CUBLAS)),
         ("cuSOLVER".into(), "for factorisations on a GPU", file_of(&CUSOLVER)),
         ("cuFFT".into(), "for Fourier transforms on a GPU", file_of(&CUFFT)),
+        ("cuDNN".into(), "for fast 16-bit convolutions on a GPU, which are otherwise products", describe_cudnn()),
         ("NCCL".into(), "for Mesh::join on GPUs", file_of(&NCCL)),
     ];
     for ordinal in 0..device_count().unwrap_or(0) {
@@ -34,6 +35,11 @@ fn describe_driver() -> Result<String> {
 
 fn describe_nvrtc() -> Result<String> {
     Ok(format!("version {}, {}", nvrtc::version()?, file_of(&NVRTC)?))
+}
+
+fn describe_cudnn() -> Result<String> {
+    let [major, minor] = crate::convolution::version()?;
+    Ok(format!("version {major}.{minor}, {}; it runs the convolutions of 16-bit floats", file_of(&CUDNN)?))
 }
 
 fn describe_gpu(ordinal: usize) -> Result<String> {

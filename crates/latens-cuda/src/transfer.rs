@@ -63,6 +63,22 @@ impl Halves {
         self.sent += 1;
         Ok(())
     }
+
+    /// Fills `out`, which must fit in both halves, from the device.
+    fn receive(&mut self, stream: &Stream, from: u64, out: &mut [u8]) -> Result<()> {
+        for (piece, out) in out.chunks(HALF).enumerate() {
+            let half = self.half(piece)?;
+            let _entered = self.gpu.enter()?;
+            // SAFETY: the half is idle, and the caller has checked the range on the device.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(half.cast(), from + (piece * HALF) as u64, out.len(), stream.raw))? };
+            self.copies[piece] = Some(Event::after(stream)?);
+        }
+        for (piece, out) in out.chunks_mut(HALF).enumerate() {
+            // SAFETY: `half` waits until this piece has arrived.
+            unsafe { self.half(piece)?.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Halves {
@@ -92,12 +108,9 @@ impl Staging {
 
     /// One thread fills pinned memory at a fraction of the bus's speed, so several share a long copy.
     fn send(&mut self, to: &Buffer, source: &dyn HostSource, bytes: usize) -> Result<()> {
-        let (Staging { halves, stream }, block) = (self, to.address);
-        let threads = copying::threads(bytes);
-        // If the system pins no more memory, fewer threads do.
-        halves.extend((halves.len()..threads).map_while(|_| Halves::new(stream.gpu).ok()));
-        let threads = threads.min(halves.len());
-        copying::share(&mut halves[..threads], (0..bytes).step_by(HALF), |halves, start| {
+        let (stream, halves) = self.for_copy_of(bytes);
+        let block = to.address;
+        copying::share(halves, (0..bytes).step_by(HALF), |halves, start| {
             halves.send(stream, block, source, start, HALF.min(bytes - start))
         })
     }
@@ -115,24 +128,22 @@ impl Staging {
         Event::after(&self.stream)?.wait()
     }
 
+    /// Several threads share a long copy here too. Fresh memory takes most of its time in page faults.
     fn receive(&mut self, from: u64, out: &mut [u8]) -> Result<()> {
-        let (total, stream, halves) = (out.len(), &self.stream, &mut self.halves[0]);
-        let request = |halves: &mut Halves, piece: usize| {
-            let (half, _entered) = (halves.half(piece)?, stream.gpu.enter()?);
-            let (from, len) = (from + (piece * HALF) as u64, HALF.min(total - piece * HALF));
-            // SAFETY: the half is idle, and the caller has checked the range on the device.
-            unsafe { call!(cuMemcpyDtoHAsync_v2(half.cast(), from, len, stream.raw))? };
-            Event::after(stream).map(|copy| halves.copies[piece % 2] = Some(copy))
-        };
-        request(halves, 0)?;
-        for (piece, out) in out.chunks_mut(HALF).enumerate() {
-            if (piece + 1) * HALF < total {
-                request(halves, piece + 1)?;
-            }
-            // SAFETY: `half` waits until this piece has arrived.
-            unsafe { halves.half(piece)?.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
-        }
-        Ok(())
+        let (stream, halves) = self.for_copy_of(out.len());
+        copying::share(halves, out.chunks_mut(2 * HALF).enumerate(), |halves, (piece, out)| {
+            halves.receive(stream, from + (piece * 2 * HALF) as u64, out)
+        })
+    }
+
+    /// The stream, and the pinned memory of each thread that a copy of `bytes` is worth.
+    fn for_copy_of(&mut self, bytes: usize) -> (&Stream, &mut [Halves]) {
+        let Staging { halves, stream } = self;
+        let threads = copying::threads(bytes);
+        // If the system pins no more memory, fewer threads do.
+        halves.extend((halves.len()..threads).map_while(|_| Halves::new(stream.gpu).ok()));
+        let threads = threads.min(halves.len());
+        (stream, &mut halves[..threads])
     }
 }
 

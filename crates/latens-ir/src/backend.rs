@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::cost::Properties;
+use crate::kernel::Bundle;
 use crate::memory::{DeviceSlice, HostSource, Memory};
 use crate::task::Task;
 use crate::{Error, Result};
@@ -29,6 +30,9 @@ pub trait Backend {
     /// Prepares each task, all at once so that compilers can run in parallel. A back end that has to start a slow
     /// compiler can give it the `upcoming` tasks too.
     fn compile(&mut self, tasks: &[&Task], upcoming: Upcoming) -> Vec<Result<Box<dyn Program>>>;
+
+    /// Hears of kernels that may soon be wanted, though perhaps at other sizes. It must not wait for them.
+    fn anticipate(&mut self, _: Vec<Bundle>) {}
 
     /// Starts the launches of a batch, after all earlier calls and before all later ones.
     ///

@@ -53,6 +53,8 @@ pub struct Properties {
     pub half_product_speedup: f64,
     /// What one more launch costs, however little it does.
     pub launch: Nanos,
+    /// The longest row that a kernel can keep on the chip, if it has enough rows to fill the device.
+    pub max_kept_row: usize,
 }
 
 impl Properties {

@@ -4,7 +4,6 @@
 //! pages, and a few blocks are kept for the next copies.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 
 use parking_lot::Mutex;
 
@@ -77,13 +76,15 @@ fn empty_block(capacity: usize) -> Result<Vec<u8>> {
     Ok(block)
 }
 
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(block: &mut [MaybeUninit<u8>]) {
-    let skipped = block.as_ptr().align_offset(HUGE_PAGE).min(block.len());
-    let aligned = &mut block[skipped..];
-    // SAFETY: the range is inside the block, and the advice changes no contents.
-    unsafe { libc::madvise(aligned.as_mut_ptr().cast(), aligned.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+/// Makes the first writes to a long block of fresh memory cheaper, where the system can.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub fn ask_for_huge_pages<T>(block: &mut [T]) {
+    #[cfg(target_os = "linux")]
+    if size_of_val(block) >= MIN_KEPT_BYTES {
+        let start = block.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE);
+        let len = (size_of_val(block) - skipped) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range is inside the block, and the advice changes no contents.
+        unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
-
-#[cfg(not(target_os = "linux"))]
-fn ask_for_huge_pages(_: &mut [MaybeUninit<u8>]) {}

@@ -12,7 +12,7 @@ use crate::layout::numel;
 use crate::random::Word;
 use crate::{DType, Dims, MapOp, ReduceOp, Strides};
 
-/// The longest row whose reductions may feed its elements within one kernel.
+/// On every device, the reductions of a row this long may feed its elements within one kernel.
 pub const MAX_RESIDENT_ROW: usize = 8192;
 /// Back ends may load this many elements at once from an [`aligned`](Access::aligned) access.
 pub const VECTOR: usize = 4;
@@ -193,7 +193,7 @@ impl Kernel {
     }
 }
 
-/// The kernels of one launch, which run side by side in any order. If there are several, none has a reduction.
+/// The kernels of one launch, which run side by side in any order. If there are several, none keeps its rows.
 ///
 /// They share the launch's buffers, scalars and statuses. Its offsets are those of each kernel's accesses in turn. No
 /// kernel touches an element that another writes.

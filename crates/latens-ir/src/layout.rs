@@ -55,7 +55,7 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Dims> {
 }
 
 /// Where the elements of a tensor lie in a buffer.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// The length of each axis.
     pub shape: Dims,
@@ -63,6 +63,18 @@ pub struct Layout {
     pub strides: Strides,
     /// The position of the first element.
     pub offset: usize,
+}
+
+/// A derived one would copy the numbers one at a time.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Layout {
+        Layout {
+            shape: Dims::from_slice(&self.shape),
+            strides: Strides::from_slice(&self.strides),
+            offset: self.offset,
+        }
+    }
 }
 
 impl Layout {
@@ -142,6 +154,7 @@ impl Layout {
     }
 
     /// The view whose axis `i` is this one's axis `order[i]`.
+    #[inline]
     pub fn permute(&self, order: &[usize]) -> Layout {
         let mut permuted = self.clone();
         for (at, &axis) in order.iter().enumerate() {
@@ -152,6 +165,7 @@ impl Layout {
     }
 
     /// The same elements in the same order as `shape`, if strides can express that.
+    #[inline]
     pub fn reshape(&self, shape: &[usize]) -> Option<Layout> {
         let mut layout = Layout { offset: self.offset, ..Layout::contiguous(shape) };
         if self.is_contiguous() {

@@ -4,6 +4,7 @@
 pub mod attention;
 pub mod backend;
 pub mod block_cache;
+pub mod convolution;
 pub mod copying;
 pub mod cost;
 pub mod custom;

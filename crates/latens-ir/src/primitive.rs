@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use crate::attention::Attention;
+use crate::convolution::Convolution;
 use crate::cost::{Cost, Properties};
 use crate::custom::Custom;
 use crate::factor::{Factor, Factoring};
@@ -131,7 +132,9 @@ pub enum Primitive {
     /// along an axis. A negative index counts from the end, and one out of range is left out. An empty sum of floats
     /// is -0. Both operands are contiguous and of one rank. The indices may have that axis alone; or the terms, which
     /// are `I32`, `I64`, `F32` or `F64`, may be a single element.
-    ScatterSum {
+    Scatter {
+        /// `Sum`; or `Max`, whose terms are `U32` or `U64`, and which gives 0 where there is none.
+        op: ReduceOp,
         /// The axis.
         axis: u8,
         /// Its length in the result.
@@ -143,6 +146,8 @@ pub enum Primitive {
     Tiny(TinyMethod),
     /// Attention, or its gradient.
     Attention(Attention),
+    /// A convolution, or one of its gradients. Only a GPU has it.
+    Convolution(Convolution),
     /// A Fourier transform.
     Fft(Fft),
     /// A user's own kernel.
@@ -167,7 +172,10 @@ macro_rules! fused {
 #[macro_export]
 macro_rules! signed {
     () => {
-        $crate::Primitive::Attention(_) | $crate::Primitive::Fft(_) | $crate::Primitive::Custom(_)
+        $crate::Primitive::Attention(_)
+            | $crate::Primitive::Convolution(_)
+            | $crate::Primitive::Fft(_)
+            | $crate::Primitive::Custom(_)
     };
 }
 
@@ -176,6 +184,7 @@ impl Primitive {
     fn signature(&self) -> &dyn Signature {
         match self {
             Self::Attention(attention) => attention,
+            Self::Convolution(convolution) => convolution,
             Self::Fft(fft) => fft,
             Self::Custom(custom) => custom,
             _ => unreachable!("{self:?} has no signature"),
@@ -183,7 +192,19 @@ impl Primitive {
     }
 
     /// The shape of the result, for a primitive that has only one. `given` is the shape to fill, for an op that has one.
+    #[inline]
     pub fn shape(self, operands: &[&[usize]], given: Option<&[usize]>) -> Result<Dims> {
+        // Most ops are maps of one shape and of scalars.
+        if let (Self::Map(_), None) = (self, given) {
+            let shape = operands.iter().copied().find(|shape| !shape.is_empty()).unwrap_or_default();
+            if operands.iter().all(|other| other.is_empty() || is_same(other, shape)) {
+                return Ok(Dims::from_slice(shape));
+            }
+        }
+        self.checked_shape(operands, given)
+    }
+
+    fn checked_shape(self, operands: &[&[usize]], given: Option<&[usize]>) -> Result<Dims> {
         let shape = match (self, operands) {
             (Self::Map(_) | Self::Iota | Self::Random(_) | Self::Empty, _) => {
                 let mut shapes = given.into_iter().chain(operands.iter().copied());
@@ -234,10 +255,10 @@ impl Primitive {
             (Self::SegmentSum, [[rows @ .., _], [.., bounds @ 1..=usize::MAX]]) => {
                 rows.iter().copied().chain([bounds - 1]).collect()
             }
-            (Self::ScatterSum { axis, bins }, [index, terms]) if index.len() == terms.len() => {
+            (Self::Scatter { axis, bins, .. }, [index, terms]) if index.len() == terms.len() => {
                 let mut shape = broadcast_shapes(index, terms)?;
                 let count = std::mem::replace(&mut shape[usize::from(axis)], bins as usize);
-                ensure!(count <= MAX_SCATTERED, Shape, "an index of {count} is past the limit of 2^31 for scatter_add");
+                ensure!(count <= MAX_SCATTERED, Shape, "an index of {count} is past the limit of 2^31 for a scatter");
                 shape
             }
             (signed!(), _) => self.signature().result_shapes(operands)?.swap_remove(0),
@@ -248,6 +269,7 @@ impl Primitive {
     }
 
     /// The dtype of the first result of working in `compute`.
+    #[inline]
     pub fn result_dtype(self, compute: DType) -> DType {
         match self {
             Self::Map(op) => op.result_dtype(compute),
@@ -264,7 +286,7 @@ impl Primitive {
             Self::Tiny(method) => smallvec![compute; method.result_count()],
             signed!() => self.signature().result_dtypes(compute),
             Self::Argsort(_) | Self::Sort(_) | Self::Scan(..) | Self::Compact => smallvec![self.result_dtype(compute)],
-            Self::Matmul | Self::SegmentSum | Self::ScatterSum { .. } | fused!() => {
+            Self::Matmul | Self::SegmentSum | Self::Scatter { .. } | fused!() => {
                 smallvec![self.result_dtype(compute)]
             }
         }
@@ -284,7 +306,7 @@ impl Primitive {
             Self::Tiny(method) => Ok(TinyStack::of(method, DType::F32, operands)?.result_shapes()),
             signed!() => self.signature().result_shapes(operands),
             Self::Argsort(_) | Self::Sort(_) | Self::Scan(..) | Self::Compact => one(),
-            Self::Matmul | Self::SegmentSum | Self::ScatterSum { .. } | fused!() => one(),
+            Self::Matmul | Self::SegmentSum | Self::Scatter { .. } | fused!() => one(),
         }
     }
 
@@ -299,7 +321,7 @@ impl Primitive {
         match self {
             fused!() => Dispatch::Fused,
             Self::Matmul | Self::Scan(..) | Self::Argsort(_) | Self::Sort(_) => Dispatch::Captured,
-            Self::Compact | Self::SegmentSum | Self::ScatterSum { .. } | Self::Tiny(_) => Dispatch::Captured,
+            Self::Compact | Self::SegmentSum | Self::Scatter { .. } | Self::Tiny(_) => Dispatch::Captured,
             Self::Factor(factor) if factor.iterates() => Dispatch::Blocking,
             Self::Factor(_) => Dispatch::Direct,
             signed!() => self.signature().dispatch(),
@@ -321,7 +343,7 @@ impl Primitive {
             Self::Argsort(_) | Self::Sort(_) => "sort".into(),
             Self::Compact => "compaction".into(),
             Self::SegmentSum => "segment sum".into(),
-            Self::ScatterSum { .. } => "scatter".into(),
+            Self::Scatter { .. } => "scatter".into(),
             Self::Factor(factor) => format!("factorisation, {factor:?},").into(),
             Self::Tiny(method) => format!("tiny factorisation, {method:?},").into(),
             signed!() => self.signature().name().to_owned().into(),
@@ -362,7 +384,7 @@ impl Primitive {
             Self::Reduce { .. } | Self::UpdateSlice | Self::Compact | Self::SegmentSum => {
                 Cost { bytes: read * size, flops: read }
             }
-            Self::ScatterSum { axis, bins } => {
+            Self::Scatter { axis, bins, .. } => {
                 let terms = written / f64::from(bins.max(1)) * operand[usize::from(axis)] as f64;
                 // Each term is read, and so is its sum, which is then written.
                 Cost { bytes: (read + 3.0 * terms + written) * size, flops: terms }

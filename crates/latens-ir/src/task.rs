@@ -98,11 +98,12 @@ impl Call {
         SegmentSum { dtype: self.dtype, rows, len, segments, shared: numel(bounds) == segments + 1 }
     }
 
-    /// Its sizes, if it is a `ScatterSum` along `axis`.
-    pub fn scatter_sum(&self, axis: u8) -> ScatterSum {
+    /// Its sizes, if it is a `Scatter` along `axis`.
+    pub fn scatter(&self, op: ReduceOp, axis: u8) -> Scatter {
         let (before, after) = self.results[0].0.split_at(axis.into());
         let count = self.shape(0)[usize::from(axis)];
-        ScatterSum {
+        Scatter {
+            op,
             dtype: self.dtype,
             index_dtype: self.operands[0].1,
             outer: numel(before),
@@ -180,10 +181,11 @@ pub struct SegmentSum {
     pub shared: bool,
 }
 
-/// The terms of `[outer, count, inner]`, summed by their indices into `[outer, bins, inner]`.
+/// The terms of `[outer, count, inner]`, folded by their indices into `[outer, bins, inner]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
-pub struct ScatterSum {
+pub struct Scatter {
+    pub op: ReduceOp,
     pub dtype: DType,
     pub index_dtype: DType,
     pub outer: usize,
@@ -196,7 +198,7 @@ pub struct ScatterSum {
     pub has_one_term: bool,
 }
 
-impl ScatterSum {
+impl Scatter {
     /// The number of terms.
     pub fn terms(&self) -> usize {
         self.outer * self.count * self.inner

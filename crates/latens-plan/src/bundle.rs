@@ -1,19 +1,27 @@
-//! Lets kernels with different index spaces share a launch: the parts of a `concat`, or an optimiser's small updates.
+//! Lets kernels with different index spaces share a launch: the parts of a `concat`, or an optimiser's small updates
+//! and norms.
 
 use std::ops::Add;
 
 use latens_ir::Primitive;
-use latens_ir::cost::Properties;
+use latens_ir::cost::{Cost, Properties};
+use latens_ir::kernel::Level;
 
 use crate::assembly::base_of;
 use crate::graph::{Arg, Graph, OpKind, ValueId};
-use crate::group::{Group, MAX_OPS};
+use crate::group::{Group, MAX_OPS, reduces};
 use crate::role::Role;
 
 /// A launch's arguments have room for 512 words. The rest is left for other sizes, which may need more axes.
 const MAX_WORDS: usize = 400;
 /// A kernel's own words, beside two for each axis: its length, where its blocks end, and some to spare.
 const KERNEL_WORDS: usize = 4;
+/// Those that say how the rows of a kernel with reductions are divided.
+const ROW_WORDS: usize = 8;
+/// A reduction has a word for the workspace of each of its sums, and a norm has three.
+const REDUCTION_WORDS: usize = 3;
+/// How many launches back a small kernel looks for one to share.
+const LOOKBACK: usize = 8;
 
 /// What a bundle takes of its limits.
 #[derive(Clone, Copy, Default)]
@@ -30,6 +38,18 @@ impl Add for Size {
     }
 }
 
+/// The groups of one launch, while others are placed.
+struct Draft {
+    groups: Vec<Group>,
+    size: Size,
+    /// The launches on the longest path to it, itself included.
+    depth: usize,
+    /// Whether its kernels are small and update nothing.
+    is_light: bool,
+    /// The first group that loads a result of its own first one.
+    first_to_wait: Option<usize>,
+}
+
 /// What is known of a plan once its groups are settled.
 pub struct Bundler<'a> {
     pub graph: &'a Graph,
@@ -39,36 +59,61 @@ pub struct Bundler<'a> {
     pub device: &'a Properties,
 }
 
+impl Draft {
+    /// Whether `other`, which needs nothing from it, can share its launch and hold up no chain of work.
+    fn has_room_for(&self, other: &Draft, is_last: bool) -> bool {
+        let joint = self.size + other.size;
+        let is_ready_in_time = other.depth == self.depth || (other.depth < self.depth && other.first_to_wait.is_none());
+        let are_needed_together = is_last && other.first_to_wait == self.first_to_wait;
+        self.is_light
+            && other.is_light
+            && joint.words <= MAX_WORDS
+            && joint.ops <= MAX_OPS
+            && (is_ready_in_time || are_needed_together)
+    }
+}
+
 impl Bundler<'_> {
-    /// The groups of each launch. Only neighbours share one, so the order stays good.
+    /// The groups of each launch, in an order in which they can run.
     pub fn bundle(&self, groups: Vec<Group>) -> Vec<Vec<Group>> {
-        let mut is_loaded = vec![false; self.graph.len()];
-        groups.iter().flat_map(|group| self.loads(group)).for_each(|read| is_loaded[read.index()] = true);
-        // Nothing in the window waits for such a kernel, so no chain of work is held up by another.
-        let is_small_leaf =
-            |group: &Group| self.is_small(group) && self.results(group).all(|result| !is_loaded[result.index()]);
-        let mut bundles = Vec::<Vec<Group>>::new();
-        let mut size = Size::default();
-        for group in groups {
-            let own = self.size(&group);
-            let joint = size + own;
-            let joins = |bundle: &&mut Vec<Group>| {
-                let last = &bundle[bundle.len() - 1];
-                let are_small_leaves = || joint.ops <= MAX_OPS && is_small_leaf(last) && is_small_leaf(&group);
-                joint.words <= MAX_WORDS
-                    && self.only_maps(last)
-                    && self.only_maps(&group)
-                    && (self.continues(bundle, &group) || are_small_leaves())
-            };
-            if let Some(bundle) = bundles.last_mut().filter(joins) {
-                bundle.push(group);
-                size = joint;
-            } else {
-                bundles.push(vec![group]);
-                size = own;
-            }
+        let mut first_reader = vec![None; self.graph.len()];
+        for (at, group) in groups.iter().enumerate().rev() {
+            self.loads(group).for_each(|read| first_reader[read.index()] = Some(at));
         }
-        bundles
+        let mut made_in: Vec<Option<usize>> = vec![None; self.graph.len()];
+        let mut bundles = Vec::<Draft>::new();
+        for group in groups {
+            let producers = || self.loads(&group).filter_map(|read| made_in[read.index()]);
+            let earliest = producers().max().map_or(0, |last| last + 1);
+            let own = Draft {
+                size: self.size(&group),
+                depth: 1 + producers().map(|at| bundles[at].depth).max().unwrap_or(0),
+                is_light: self.can_share(&group) && self.is_small(&group) && !self.updates(&group),
+                first_to_wait: self.results(&group).filter_map(|result| first_reader[result.index()]).min(),
+                groups: Vec::new(),
+            };
+            let goes_on = |last: &Draft| {
+                (last.size + own.size).words <= MAX_WORDS
+                    && self.continues(&last.groups, &group)
+                    && [&last.groups[0], &group].iter().all(|group| self.can_share(group))
+            };
+            let mut recent = (earliest.max(bundles.len().saturating_sub(LOOKBACK))..bundles.len()).rev();
+            let shared = match bundles.last() {
+                Some(last) if goes_on(last) => Some(bundles.len() - 1),
+                _ => recent.find(|&at| bundles[at].has_room_for(&own, at + 1 == bundles.len())),
+            };
+            let at = shared.unwrap_or(bundles.len());
+            self.results(&group).for_each(|result| made_in[result.index()] = Some(at));
+            match bundles.get_mut(at) {
+                Some(bundle) => {
+                    bundle.size = bundle.size + own.size;
+                    bundle.depth = bundle.depth.max(own.depth);
+                }
+                None => bundles.push(own),
+            }
+            bundles[at].groups.push(group);
+        }
+        bundles.into_iter().map(|bundle| bundle.groups).collect()
     }
 
     /// The values that a bundle writes, in order. Of its updates, only the last is one.
@@ -90,18 +135,26 @@ impl Bundler<'_> {
             && self.loads(group).all(|read| Some(read) == link || !is_made_there(read))
     }
 
-    fn only_maps(&self, group: &Group) -> bool {
-        group.members.iter().all(|&member| {
-            !matches!(self.roles[member.index()], Role::Unfused | Role::Allocation)
-                && !matches!(self.graph.op(member).kind, OpKind::Primitive(Primitive::Reduce { .. }))
-        })
+    /// A large reduction is better off with a grid of its own, and one that keeps its rows needs it.
+    fn can_share(&self, group: &Group) -> bool {
+        let is_fused = |member: &ValueId| !matches!(self.roles[member.index()], Role::Unfused | Role::Allocation);
+        group.members.iter().all(is_fused)
+            && (self.reductions(group) == 0 || (self.is_small(group) && !group.keeps_rows(self.graph)))
     }
 
-    /// Whether it updates nothing, and moves its bytes in less time than its launch takes.
+    fn reductions(&self, group: &Group) -> usize {
+        group.members.iter().filter(|&&member| reduces(self.graph, member)).count()
+    }
+
+    fn updates(&self, group: &Group) -> bool {
+        group.members.iter().any(|&member| base_of(self.graph, member).is_some())
+    }
+
+    /// Whether its work takes less time than its launch.
     fn is_small(&self, group: &Group) -> bool {
-        let bytes = self.loads(group).chain(self.results(group)).map(|value| self.graph.bytes(value)).sum();
-        group.members.iter().all(|&member| base_of(self.graph, member).is_none())
-            && self.device.time_to_move(bytes) <= self.device.launch
+        let bytes: usize = self.loads(group).chain(self.results(group)).map(|value| self.graph.bytes(value)).sum();
+        let flops = group.domain.count(Level::Element) as f64 * group.members.len() as f64;
+        self.device.time(Cost { bytes: bytes as f64, flops }) <= self.device.launch
     }
 
     fn loads<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = ValueId> + 'a {
@@ -127,7 +180,11 @@ impl Bundler<'_> {
         let sources = outside.iter().filter_map(|arg| arg.value()).filter(|read| self.roles[read.index()].is_inlined());
         let rank = group.domain.axis_count();
         let accesses = (outside.len() + self.results(group).count()) * (1 + rank);
-        let words = KERNEL_WORDS + 2 * rank + accesses + scalars + extras + 3 * sources.count();
+        let folds = match self.reductions(group) {
+            0 => 0,
+            count => ROW_WORDS + REDUCTION_WORDS * count,
+        };
+        let words = KERNEL_WORDS + folds + 2 * rank + accesses + scalars + extras + 3 * sources.count();
         Size { words, ops: group.members.len() }
     }
 }

@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 /// The longest row that is kept whole although it is not the last axes. Neighbouring GPU threads then
 /// take neighbouring rows, so memory is still read in order.
 const MAX_STRIDED_ROW: usize = 32;
+/// A kept row is the work of one core, or of a few multiprocessors. So many long ones keep a whole device busy.
+const MIN_LONG_ROWS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Axis {
@@ -67,10 +69,14 @@ impl Domain {
     }
 
     /// Whether a kernel can hold a whole row, to use its elements after a reduction.
-    pub fn can_keep_rows(&self) -> bool {
-        let is_consecutive = self.axes.is_sorted_by_key(|axis| axis.column);
-        self.count(Level::Element) / self.count(Level::Row)
-            <= if is_consecutive { MAX_RESIDENT_ROW } else { MAX_STRIDED_ROW }
+    pub fn can_keep_rows(&self, max_kept_row: usize) -> bool {
+        let rows = self.count(Level::Row);
+        let longest = match self.axes.is_sorted_by_key(|axis| axis.column) {
+            true if rows >= MIN_LONG_ROWS => max_kept_row,
+            true => MAX_RESIDENT_ROW,
+            false => MAX_STRIDED_ROW,
+        };
+        self.count(Level::Element) / rows <= longest
     }
 
     /// Splits the axes of `level` so that each of `lens`, from the outermost, spans whole axes.
@@ -108,7 +114,10 @@ impl Domain {
         if level == Level::Row {
             // A scalar joins a small map as its one row. It must not settle a large one, which
             // would then be unable to fuse with a reduction along an axis.
-            if inner.settled || count != outer.count(Level::Row) || !(outer.settled || outer.can_keep_rows()) {
+            if inner.settled
+                || count != outer.count(Level::Row)
+                || !(outer.settled || outer.can_keep_rows(MAX_RESIDENT_ROW))
+            {
                 return None;
             }
             joint.settled = true;

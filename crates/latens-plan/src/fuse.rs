@@ -5,16 +5,18 @@
 //! of their last members is an order in which the groups can run.
 
 use latens_ir::Primitive;
-use latens_ir::kernel::Level;
+use latens_ir::cost::Properties;
 use latens_ir::layout::numel;
 use smallvec::SmallVec;
 
 use crate::assembly::base_of;
 use crate::domain::Domain;
 use crate::graph::{Arg, Demand, Graph, OpKind, ValueId};
-use crate::group::{Ending, Group, MAX_ACCESSES, MAX_OPS, is_earlier_part, is_in_register, own_domain};
+use crate::group::{
+    Ending, Group, MAX_ACCESSES, MAX_OPS, is_earlier_part, is_in_register, own_domain, reduces, walks_rows,
+};
 use crate::options::{Fusion, Options};
-use crate::role::{Role, walked_shape};
+use crate::role::Role;
 use crate::update;
 
 /// The most reductions in one kernel.
@@ -65,10 +67,18 @@ struct Draft {
     state: State,
 }
 
+/// The groups that an op can share a kernel with, and those that it cannot.
+struct Joining {
+    domain: Domain,
+    joined: SmallVec<[usize; 3]>,
+    refused: SmallVec<[(usize, Ending); 3]>,
+}
+
 struct Fuser<'a> {
     graph: &'a Graph,
     roles: &'a [Role],
     options: &'a Options,
+    device: &'a Properties,
     /// How many live operands read each value.
     readers: &'a [usize],
     drafts: Vec<Draft>,
@@ -78,7 +88,7 @@ struct Fuser<'a> {
 }
 
 /// The groups, in an order in which they can run.
-pub fn fuse(graph: &Graph, roles: &[Role], is_link: &[bool], options: &Options) -> Vec<Group> {
+pub fn fuse(graph: &Graph, roles: &[Role], is_link: &[bool], options: &Options, device: &Properties) -> Vec<Group> {
     let count = graph.len();
     let mut readers = vec![0_usize; count];
     for value in graph.values().filter(|value| roles[value.index()].reads()) {
@@ -88,6 +98,7 @@ pub fn fuse(graph: &Graph, roles: &[Role], is_link: &[bool], options: &Options) 
         graph,
         roles,
         options,
+        device,
         readers: &readers,
         drafts: Vec::new(),
         group_of: vec![None; count],
@@ -125,33 +136,29 @@ impl Fuser<'_> {
     /// Joins `value` to the groups of its operands, where it can. The group that has it gets `state` and `ending`.
     fn place(&mut self, value: ValueId, state: State, ending: Ending) {
         let role = self.roles[value.index()];
-        let mut domain = own_domain(self.graph, role, value);
-        let mut joined = SmallVec::<[usize; 3]>::new();
         let producers = self.graph.reads(value).filter(|_| role.reads()).filter_map(|read| self.group_of[read.index()]);
         let mut producers = SmallVec::<[usize; 3]>::from_iter(producers);
         // If there is room for only one, an update had better share the kernel of its new elements than of its base.
-        if self.graph.is(value, Primitive::UpdateSlice) {
+        let is_update = self.graph.is(value, Primitive::UpdateSlice);
+        if is_update {
             producers.reverse();
         }
-        for candidate in producers {
-            if joined.contains(&candidate) {
-                continue;
-            }
-            joined.push(candidate);
-            match self.joint_domain(value, &domain, &joined) {
-                Ok(joint) => domain = joint,
-                Err(reason) => {
-                    joined.pop();
-                    let draft = &mut self.drafts[candidate];
-                    if std::mem::replace(&mut draft.state, State::Closed) == State::Open {
-                        draft.group.ending = reason;
-                    }
-                }
+        let mut joining = self.join(value, &producers);
+        // It is the largest group that should end. An accumulator's would take each further term from memory.
+        if !is_update && joining.refused.iter().any(|(_, reason)| matches!(reason, Ending::Full(_))) {
+            producers.sort_by_key(|&group| self.drafts[group].size.ops);
+            joining = self.join(value, &producers);
+        }
+        let Joining { domain, joined, refused } = joining;
+        for (group, reason) in refused {
+            let draft = &mut self.drafts[group];
+            if std::mem::replace(&mut draft.state, State::Closed) == State::Open {
+                draft.group.ending = reason;
             }
         }
         self.close_readers_of_base(value, &joined);
         let size = self.size(value, &joined);
-        self.late[value.index()] = self.reduces(value) || self.reads_late(value, &joined);
+        self.late[value.index()] = reduces(self.graph, value) || self.reads_late(value, &joined);
         let home = joined.first().copied().unwrap_or(self.drafts.len());
         let mut members =
             self.drafts.get_mut(home).map_or(Vec::new(), |draft| std::mem::take(&mut draft.group.members));
@@ -164,6 +171,27 @@ impl Fuser<'_> {
             Some(old) => *old = draft,
             None => self.drafts.push(draft),
         }
+    }
+
+    /// Tries each of the `producers` in turn.
+    fn join(&self, value: ValueId, producers: &[usize]) -> Joining {
+        let mut domain = own_domain(self.graph, self.roles[value.index()], value);
+        let mut joined = SmallVec::new();
+        let mut refused = SmallVec::new();
+        for (at, &candidate) in producers.iter().enumerate() {
+            if producers[..at].contains(&candidate) {
+                continue;
+            }
+            joined.push(candidate);
+            match self.joint_domain(value, &domain, &joined) {
+                Ok(joint) => domain = joint,
+                Err(reason) => {
+                    joined.pop();
+                    refused.push((candidate, reason));
+                }
+            }
+        }
+        Joining { domain, joined, refused }
     }
 
     /// A group that grew past an update would still need the old base, which could then not be overwritten. It is
@@ -199,10 +227,8 @@ impl Fuser<'_> {
         };
         require(graph.args(value).iter().enumerate().all(is_at_hand), Ending::OtherPositions)?;
 
-        let walked = numel(&walked_shape(graph, Role::Fusable, value));
-        let per_element = domain.level_of(walked) == Level::Element && walked != domain.count(Level::Row);
-        let keeps_rows = (per_element || self.reduces(value)) && self.reads_late(value, joined);
-        require(!keeps_rows || domain.can_keep_rows(), Ending::LongRow)?;
+        let keeps_rows = self.reads_late(value, joined) && walks_rows(graph, &domain, value);
+        require(!keeps_rows || domain.can_keep_rows(self.device.max_kept_row), Ending::LongRow)?;
         require(!self.forces_base_copy(value, joined), Ending::Overlap)?;
 
         let size = self.size(value, joined);
@@ -227,7 +253,7 @@ impl Fuser<'_> {
             ops: 1,
             loads: SmallVec::new(),
             stores: usize::from(op.demand != Demand::Unseen || is_earlier_part(self.graph, value, 0)),
-            reductions: usize::from(self.reduces(value)),
+            reductions: usize::from(reduces(self.graph, value)),
             held_bytes: if op.demand == Demand::Written { self.graph.bytes(value) } else { 0 },
         };
         joined.iter().for_each(|&group| size.add(&self.drafts[group].size));
@@ -238,10 +264,6 @@ impl Fuser<'_> {
 
     fn is_in(&self, value: ValueId, joined: &[usize]) -> bool {
         self.group_of[value.index()].is_some_and(|group| joined.contains(&group))
-    }
-
-    fn reduces(&self, value: ValueId) -> bool {
-        matches!(self.graph.op(value).kind, OpKind::Primitive(Primitive::Reduce { .. }))
     }
 
     fn reads_late(&self, value: ValueId, joined: &[usize]) -> bool {

@@ -75,6 +75,16 @@ impl Group {
         })
     }
 
+    /// Whether it needs a row's elements again after a reduction.
+    pub fn keeps_rows(&self, graph: &Graph) -> bool {
+        let mut late = Vec::new();
+        self.members.iter().any(|&member| {
+            let reads_late = graph.reads(member).any(|read| late.contains(&read));
+            late.extend((reads_late || reduces(graph, member)).then_some(member));
+            reads_late && walks_rows(graph, &self.domain, member)
+        })
+    }
+
     pub fn has(&self, value: ValueId) -> bool {
         self.members.binary_search(&value).is_ok()
     }
@@ -82,6 +92,16 @@ impl Group {
     pub fn owns(&self, member: ValueId) -> bool {
         !self.borrowed.contains(&member)
     }
+}
+
+pub fn reduces(graph: &Graph, value: ValueId) -> bool {
+    matches!(graph.op(value).kind, OpKind::Primitive(Primitive::Reduce { .. }))
+}
+
+/// Whether a fusable op runs for each element of a row of `domain`, and not just once for the row.
+pub fn walks_rows(graph: &Graph, domain: &Domain, value: ValueId) -> bool {
+    let walked = numel(&walked_shape(graph, Role::Fusable, value));
+    reduces(graph, value) || (domain.level_of(walked) == Level::Element && walked != domain.count(Level::Row))
 }
 
 /// Whether a kernel over `domain` that makes operand number `index` of `value` has each element where it is needed.

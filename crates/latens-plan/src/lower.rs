@@ -74,6 +74,7 @@ fn offer_base(graph: &Graph, roles: &[Role], kernels: &mut Vec<Kernel>, step: &m
     let is_safe = is_chain
         || (!donors::is_read_late(&kernels[0], base)
             && update::is_safe_in_place(graph, roles, output.value, step.members.iter().copied()));
+    step.base_reads = update::views_of_base(graph, output.value, &step.members);
     output.donors = Vec::from_iter(is_safe.then_some(base));
     let copies = if is_chain { update::Copies::whole } else { update::Copies::of }(graph, output.value);
     step.base_copy = Some(if !is_safe && copies.are_gaps && kernels[0].reductions().next().is_none() {

@@ -32,7 +32,7 @@ pub fn plan(graph: &Graph, options: &Options, device: &Properties) -> Plan {
     let roles = role::assign(graph);
     let is_fused = options.fusion == Fusion::Full;
     let is_link = if is_fused { assembly::links(graph) } else { vec![false; graph.len()] };
-    let mut groups = fuse(graph, &roles, &is_link, options);
+    let mut groups = fuse(graph, &roles, &is_link, options, device);
     if is_fused {
         rematerialise(graph, &roles, &mut groups);
     }
@@ -51,7 +51,7 @@ pub fn plan(graph: &Graph, options: &Options, device: &Properties) -> Plan {
     let unwritten = Vec::from_iter(unwritten.into_iter().map(|value| written::describe(graph, value, &written)));
     note_last_uses(graph, &mut steps);
     let stages = stages(graph, &steps, &kept(graph, &steps, &unwritten), options, device);
-    let resizer = Resizer::new(graph, roles, &steps, options);
+    let resizer = Resizer::new(graph, roles, &steps, options, device);
     Plan { steps, stages, unwritten, resizer }
 }
 

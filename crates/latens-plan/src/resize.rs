@@ -5,7 +5,8 @@
 //! A model's layers are alike, so only one step of each class is lowered.
 
 use foldhash::HashMap;
-use latens_ir::kernel::VECTOR;
+use latens_ir::cost::Properties;
+use latens_ir::kernel::{Kernel, VECTOR};
 use latens_ir::layout::numel;
 use latens_ir::task::Task;
 use latens_ir::{DType, Dims};
@@ -32,6 +33,8 @@ pub struct Resizer {
     sizes: Sizes,
     /// Below this many elements, sizes are alike.
     negligible: usize,
+    /// That of the device.
+    max_kept_row: usize,
     /// That of each step.
     class_of: Vec<usize>,
     classes: Vec<Class>,
@@ -78,7 +81,7 @@ impl OffsetFacts {
                 facts.numbers.extend(offsets.map(|&at| isize::from(graph.offset(at).is_multiple_of(VECTOR))));
             }
             if let Some(output) = step.outputs.last().filter(|_| step.base_copy.is_some()) {
-                update::note_offsets(graph, output.value, &step.members, &mut facts.numbers);
+                update::note_offsets(graph, output.value, &step.base_reads, &mut facts.numbers);
                 facts.numbers.push(are_updates_apart(graph, step).into());
             }
             facts.ends.push(facts.numbers.len());
@@ -92,7 +95,13 @@ impl OffsetFacts {
 }
 
 impl Resizer {
-    pub(crate) fn new(graph: &Graph, roles: Vec<Role>, steps: &[Step], options: &Options) -> Resizer {
+    pub(crate) fn new(
+        graph: &Graph,
+        roles: Vec<Role>,
+        steps: &[Step],
+        options: &Options,
+        device: &Properties,
+    ) -> Resizer {
         let mut classes = Vec::new();
         let mut known = HashMap::default();
         let mut class_of = Vec::new();
@@ -105,7 +114,14 @@ impl Resizer {
         }
         // Under a limit, even small tensors count.
         let negligible = if options.limit.is_some() { 1 } else { NEGLIGIBLE };
-        Resizer { roles, sizes: graph.sizes().clone(), negligible, class_of, classes }
+        Resizer {
+            roles,
+            sizes: graph.sizes().clone(),
+            negligible,
+            max_kept_row: device.max_kept_row,
+            class_of,
+            classes,
+        }
     }
 
     /// Whether the plan's choices are still good ones. An op's role depends only on which tensors are empty.
@@ -157,10 +173,12 @@ impl Resizer {
         let groups = step.groups.iter().map(group).collect::<Option<Vec<_>>>()?;
         let results = Vec::from_iter(step.outputs.iter().map(|output| output.value));
         let new = lower(graph, &self.roles, &groups, &results);
-        let keeps_rows = matches!(&new.task, Some(Task::Fused(bundle)) if bundle.kernels[0].keeps_rows());
+        let keeps_rows =
+            matches!(&new.task, Some(Task::Fused(bundle)) if bundle.kernels.iter().any(Kernel::keeps_rows));
+        let can_keep_rows = matches!(&groups[..], [group] if group.domain.can_keep_rows(self.max_kept_row));
         let has_same_arguments =
             new.inputs == step.inputs && new.offsets == step.offsets && new.scalars == step.scalars;
-        let fits = (!keeps_rows || groups[0].domain.can_keep_rows()) && are_updates_apart(graph, step);
+        let fits = (!keeps_rows || can_keep_rows) && are_updates_apart(graph, step);
         (has_same_arguments && fits).then_some(new)
     }
 }

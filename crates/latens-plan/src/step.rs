@@ -26,6 +26,8 @@ pub struct Step {
     pub outputs: Vec<Output>,
     /// The view whose offset each access takes. A whole value starts at 0.
     pub offsets: Vec<Option<OffsetId>>,
+    /// The view of each operand that reads the base of its update, if it has one.
+    pub(crate) base_reads: Vec<Option<OffsetId>>,
     /// What its kernels load of each input beyond that input's size, as a stencil does. That comes from a cache.
     pub(crate) reread_bytes: usize,
     /// Its scalars.

@@ -5,7 +5,7 @@ use latens_ir::layout::numel;
 use latens_ir::task::Task;
 use latens_ir::{DType, Dims, Primitive, Strides};
 
-use crate::graph::{Arg, Graph, OpKind, ValueId};
+use crate::graph::{Graph, OffsetId, OpKind, ValueId};
 use crate::overlap::are_disjoint;
 use crate::role::{Role, walked_layout};
 use crate::step::BaseCopy;
@@ -13,10 +13,6 @@ use crate::step::BaseCopy;
 /// Whether the region is most of the base. Copying the rest then costs less than writing the new values twice.
 pub fn is_large(graph: &Graph, update: ValueId) -> bool {
     2 * numel(graph.arg_shape(graph.args(update)[0])) > numel(graph.shape(update))
-}
-
-fn offset(graph: &Graph, arg: Arg) -> usize {
-    arg.offset().map_or(0, |at| graph.offset(at))
 }
 
 /// Each operand among `members` that reads the base of `update`, by its op and its number.
@@ -47,12 +43,19 @@ pub fn is_safe_in_place(
     })
 }
 
+/// The view of each operand among `members` that reads the base of `update`.
+pub fn views_of_base(graph: &Graph, update: ValueId, members: &[ValueId]) -> Vec<Option<OffsetId>> {
+    base_reads(graph, update, members.iter().copied())
+        .map(|(member, index)| graph.args(member)[index].offset())
+        .collect()
+}
+
 /// Appends what the step of `update` assumes of offsets: where a large region is, and how far from it each read is.
-pub fn note_offsets(graph: &Graph, update: ValueId, members: &[ValueId], facts: &mut Vec<isize>) {
-    let start = offset(graph, graph.args(update)[0]) as isize;
+pub fn note_offsets(graph: &Graph, update: ValueId, reads: &[Option<OffsetId>], facts: &mut Vec<isize>) {
+    let offset = |view: Option<OffsetId>| view.map_or(0, |at| graph.offset(at) as isize);
+    let start = offset(graph.args(update)[0].offset());
     facts.extend(is_large(graph, update).then_some(start));
-    let reads = base_reads(graph, update, members.iter().copied());
-    facts.extend(reads.map(|(member, index)| offset(graph, graph.args(member)[index]) as isize - start));
+    facts.extend(reads.iter().map(|&read| offset(read) - start));
 }
 
 /// Some elements of a buffer: their axes, each as a length and a stride, and the position of the first.

@@ -1,12 +1,15 @@
 //! Plans the work behind one value, on the caller's thread, without running any of it.
 
+use std::sync::Arc;
+
+use foldhash::HashMap;
 use latens_ir::task::Task;
 use latens_ir::{Result, Site};
-use latens_plan::{Demand, Graph, Options, Stage, ValueId};
+use latens_plan::{Demand, Graph, OpKind, Options, Origin, Stage, Step, ValueId};
 
-use crate::graph::{Hold, Missing, Splices, Window, missing_ancestors};
+use crate::graph::{Hold, Missing, Node, Splices, Window, missing_ancestors};
 use crate::hardware::Hardware;
-use crate::record::Value;
+use crate::record::{Shared, Value};
 use crate::{call, summary};
 
 /// The most recipes that are followed. A tensor that needs more is shown as an input.
@@ -31,10 +34,21 @@ pub struct ExplainedLaunch {
     pub writes: Vec<(usize, String)>,
     /// Its code, unless a library has that.
     pub source: Option<String>,
+    /// Whether the worker has it already.
+    pub is_handed_over: bool,
+}
+
+/// One window behind the value.
+struct Part {
+    graph: Graph,
+    sites: Vec<Site>,
+    /// The node of each value that has one, as an address.
+    nodes: HashMap<ValueId, *const Node>,
+    is_handed_over: bool,
 }
 
 impl Value {
-    /// The launches of the ops behind it that are yet to be handed over, and of the recipes that they need.
+    /// The launches of the ops behind it since the user last closed a window, and of the recipes that they need.
     pub fn explain(&self) -> Result<Vec<ExplainedLaunch>> {
         self.check()?;
         let Some(placed) = self.seen() else { return Ok(Vec::new()) };
@@ -53,26 +67,79 @@ impl Value {
         splice_all_recipes(&mut window);
         for value in window.graph.values() {
             let demand = match window.node(value) {
-                Some(node) if std::sync::Arc::ptr_eq(node, &placed.node) => Demand::Written,
+                Some(node) if Arc::ptr_eq(node, &placed.node) => Demand::Written,
                 Some(node) if node.uses().has_handles() && !node.uses().is_dropped() => Demand::Held,
                 _ => Demand::Unseen,
             };
             window.graph.set_demand(value, demand);
         }
-        let Window { mut graph, mut sites, nodes, .. } = *window;
-        drop(nodes);
+        let nodes = window.graph.values().filter_map(|value| Some((value, Arc::as_ptr(window.node(value)?)))).collect();
+        let Window { graph, sites, nodes: holds, .. } = *window;
+        drop(holds);
+        let mut parts = vec![Part { graph, sites, nodes, is_handed_over: false }];
+        for handed in recorder.history.windows().rev() {
+            let mut graph = Graph::default();
+            graph.copy_from(&handed.graph);
+            let nodes = handed.nodes.iter().map(|(value, node)| (*value, node.as_ptr())).collect();
+            parts.push(Part { graph, sites: handed.sites.clone(), nodes, is_handed_over: true });
+        }
         drop(recorder);
-        let shared = self.device.state();
+
         let limit = policy.limit.map(|limit| limit.try_into().unwrap_or(usize::MAX));
         let options = Options { limit, evicts: policy.evicts(), ..Options::default() };
-        if let Some(rewrite) = shared.rewrite(&graph) {
-            sites = rewrite.origins.iter().map(|origin| sites[origin.value.index()]).collect();
-            graph = rewrite.graph;
+        let mut wanted = Wanted { numbers: HashMap::from_iter([(Arc::as_ptr(&placed.node), 0)]), count: 1 };
+        let launches = parts.into_iter().map(|part| part.launches(&mut wanted, self.device.state(), &options));
+        Ok(Vec::from_iter(launches).into_iter().rev().flatten().collect())
+    }
+}
+
+/// The nodes that later windows need, each with the number that it is shown by.
+struct Wanted {
+    numbers: HashMap<*const Node, usize>,
+    /// The numbers so far.
+    count: usize,
+}
+
+impl Part {
+    /// As the worker would have it.
+    fn rewritten(self, shared: &Shared) -> Part {
+        let Some(rewrite) = shared.rewrite(&self.graph) else { return self };
+        let origins = || rewrite.graph.values().zip(&rewrite.origins);
+        let node = |(value, origin): (ValueId, &Origin)| Some((value, *self.nodes.get(&origin.value)?));
+        let nodes = origins().filter(|(_, origin)| origin.is_whole).filter_map(node).collect();
+        let sites = origins().map(|(_, origin)| self.sites[origin.value.index()]).collect();
+        Part { graph: rewrite.graph, sites, nodes, ..self }
+    }
+
+    /// Which of `steps` the `wanted` nodes need. The window's inputs that those read become wanted too.
+    fn needed_steps(&self, steps: &[Step], wanted: &mut Wanted) -> Vec<bool> {
+        let is_wanted = |value| self.nodes.get(&value).is_some_and(|node| wanted.numbers.contains_key(node));
+        let mut is_needed = Vec::from_iter(self.graph.values().map(is_wanted));
+        let mut needed_steps = vec![false; steps.len()];
+        for (step, is_step_needed) in steps.iter().zip(&mut needed_steps).rev() {
+            let values = step.members.iter().chain(step.outputs.iter().map(|output| &output.value));
+            // The open window has only ops that the value needs, its checks among them.
+            *is_step_needed = !self.is_handed_over || values.into_iter().any(|value| is_needed[value.index()]);
+            step.inputs.iter().filter(|_| *is_step_needed).for_each(|input| is_needed[input.index()] = true);
         }
-        let plan = latens_plan::plan(&graph, &options, &shared.properties);
-        let tensor = |value: ValueId| (value.index(), summary::tensor(&graph, value));
+        for (&value, &node) in self.nodes.iter().filter(|(value, _)| is_needed[value.index()]) {
+            if self.graph.op(value).kind == OpKind::Input {
+                wanted.numbers.entry(node).or_insert(wanted.count + value.index());
+            }
+        }
+        needed_steps
+    }
+
+    fn launches(self, wanted: &mut Wanted, shared: &Shared, options: &Options) -> Vec<ExplainedLaunch> {
+        let part = self.rewritten(shared);
+        let plan = latens_plan::plan(&part.graph, options, &shared.properties);
+        let is_needed = part.needed_steps(&plan.steps, wanted);
+        let Part { graph, sites, nodes, is_handed_over } = part;
+        let known = |value| wanted.numbers.get(nodes.get(&value)?).copied();
+        let tensor = |value| (known(value).unwrap_or(wanted.count + value.index()), summary::tensor(&graph, value));
         let mut launches = Vec::new();
-        for (stage, at) in plan.stages.iter().flat_map(|stage| (0..stage.steps.len()).map(move |at| (stage, at))) {
+        let places = plan.stages.iter().flat_map(|stage| (0..stage.steps.len()).map(move |at| (stage, at)));
+        for (stage, at) in places.filter(|(stage, at)| is_needed[stage.steps.start + at]) {
             let step = &plan.steps[stage.steps.start + at];
             let launch = |task: &Task| ExplainedLaunch {
                 kind: summary::kind(Some(task)),
@@ -83,6 +150,7 @@ impl Value {
                 reads: step.inputs.iter().copied().map(tensor).collect(),
                 writes: step.outputs.iter().map(|output| tensor(output.value)).collect(),
                 source: source(task, shared.hardware),
+                is_handed_over,
             };
             if let Some((copy, output)) = step.base_copy.as_ref().zip(step.outputs.last())
                 && let Some(task) = copy.task.as_ref().filter(|_| !is_donated(&graph, stage, at, copy.base))
@@ -99,7 +167,8 @@ impl Value {
             }
             launches.extend(step.task.as_ref().map(launch));
         }
-        Ok(launches)
+        wanted.count += graph.len();
+        launches
     }
 }
 
@@ -126,7 +195,7 @@ fn splice_all_recipes(window: &mut Window) {
 /// The CPU interprets a kernel's instructions, so those are its source.
 fn source(task: &Task, hardware: Hardware) -> Option<String> {
     match (task, hardware) {
-        (_, Hardware::Cuda(_)) => latens_cuda::source(task),
+        (_, Hardware::Cuda(ordinal)) => latens_cuda::source(task, ordinal),
         (Task::Fused(bundle), Hardware::Cpu) => Some(bundle.to_string()),
         _ => None,
     }

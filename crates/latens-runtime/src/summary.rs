@@ -23,16 +23,18 @@ pub fn calls(step: &Step, sites: &[Site]) -> Vec<Site> {
 }
 
 pub fn kind(task: Option<&Task>) -> String {
+    let reduces = |kernel: &Kernel| kernel.reductions().next().is_some();
     match task {
         None => "allocation".into(),
         Some(Task::Fused(bundle)) => match &bundle.kernels[..] {
             [kernel] => {
-                let what = if kernel.reductions().next().is_some() { "reduction" } else { "map" };
+                let what = if reduces(kernel) { "reduction" } else { "map" };
                 format!("fused {what} of {} by {}", kernel.row_count(), kernel.row_len())
             }
             kernels => {
-                let elements: usize = kernels.iter().map(Kernel::row_len).sum();
-                format!("{} fused maps side by side, of {elements} in all", kernels.len())
+                let elements: usize = kernels.iter().map(|kernel| kernel.row_count() * kernel.row_len()).sum();
+                let what = if kernels.iter().any(reduces) { "kernels" } else { "maps" };
+                format!("{} fused {what} side by side, of {elements} in all", kernels.len())
             }
         },
         Some(Task::Call(call)) => call.to_string(),

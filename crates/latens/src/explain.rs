@@ -18,7 +18,7 @@ impl Tensor {
     /// Tells what would run for this tensor: which calls fuse, on which stream and into what code, the bytes that each
     /// launch moves, and why each kernel ends where it does. It runs nothing and never waits.
     ///
-    /// It covers the ops that have not yet been handed to the worker, and any tensors that they need to have
+    /// It covers the latest 16,000 or so ops since the last read or `flush`, and any tensors that they need to have
     /// recomputed. For a sharded tensor, it covers this process's first piece. A [trace](crate#seeing-inside) shows
     /// all that really ran.
     ///
@@ -42,6 +42,10 @@ impl Tensor {
                 0 => "it is data from the host, or the worker already has its ops".into(),
                 1 => "1 launch".into(),
                 count => format!("{count} launches"),
+            };
+            let state = match launches.iter().filter(|launch| launch.is_handed_over).count() {
+                0 => state,
+                count => format!("{state}, of which the worker already has {count}"),
             };
             let shape = self.known_shape().map_or("of unknown shape".into(), |shape| format!("{shape:?}"));
             Ok(Explanation { heading: format!("{} {shape} on {}: {state}", self.dtype(), self.device()), launches })

@@ -7,7 +7,7 @@ use latens::{AsyncLevel, Device, Result, Tensor};
 
 /// For each program at its size for a CPU: its launches, and the megabytes that they move.
 const COUNTS: [(&str, u64, u64); 12] = [
-    ("nbody", 20, 1),
+    ("nbody", 12, 1),
     ("jacobi_2d", 50, 210),
     ("fdtd_2d", 123, 386),
     ("hdiff", 1, 26),
@@ -15,7 +15,7 @@ const COUNTS: [(&str, u64, u64); 12] = [
     ("mandelbrot", 14, 42),
     ("hmc_logistic", 206, 82),
     ("kalman_4x4", 301, 46),
-    ("sparse_cg_coo", 163, 195),
+    ("sparse_cg_coo", 161, 195),
     ("histogram", 4, 34),
     ("thomas", 385, 76),
     ("lorenz_rk4", 30, 22),

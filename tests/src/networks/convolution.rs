@@ -1,5 +1,7 @@
 //! Convolution, against a sum over its taps.
 
+use std::ops::RangeInclusive;
+
 use latens::nn::{self, ConvOptions};
 use latens::{DType, Device, Result, SliceItem, Tensor, grad};
 use proptest::prelude::*;
@@ -9,23 +11,23 @@ use super::{assert_near, distance, random, with_gradients};
 use crate::support::{FLOATS, device, epsilon, for_all};
 
 #[derive(Clone, Copy, Debug)]
-struct Axis {
+pub struct Axis {
     /// How much longer the padded input is than one window.
-    slack: usize,
-    taps: usize,
-    stride: usize,
-    padding: usize,
-    dilation: usize,
+    pub slack: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub padding: usize,
+    pub dilation: usize,
 }
 
 #[derive(Clone, Debug)]
-struct Case {
-    batch: usize,
-    groups: usize,
+pub struct Case {
+    pub batch: usize,
+    pub groups: usize,
     /// Those of one group.
-    inputs: usize,
-    outputs: usize,
-    axes: Vec<Axis>,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub axes: Vec<Axis>,
 }
 
 impl Case {
@@ -33,12 +35,12 @@ impl Case {
         self.axes.iter().map(number).collect()
     }
 
-    fn options(&self) -> ConvOptions {
+    pub fn options(&self) -> ConvOptions {
         let options = ConvOptions::default().groups(self.groups).stride(self.along(|axis| axis.stride));
         options.padding(self.along(|axis| axis.padding)).dilation(self.along(|axis| axis.dilation))
     }
 
-    fn random(&self, dtype: DType, device: &Device) -> Result<[Tensor; 2]> {
+    pub fn random(&self, dtype: DType, device: &Device) -> Result<[Tensor; 2]> {
         let lens = self.along(|axis| (axis.taps - 1) * axis.dilation + 1 + axis.slack - 2 * axis.padding);
         let x = random(&[vec![self.batch, self.groups * self.inputs], lens].concat(), dtype, 0, device)?;
         let kernel = [vec![self.groups * self.outputs, self.inputs], self.along(|axis| axis.taps)].concat();
@@ -46,7 +48,7 @@ impl Case {
     }
 
     /// Each tap's weights times the input's elements that they meet.
-    fn formula(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    pub fn formula(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         let widths = [0, 0].into_iter().chain(self.along(|axis| axis.padding)).map(|width| (width, width));
         let x = x.pad(Vec::from_iter(widths), 0)?;
         let weights = weight.reshape((self.groups, self.outputs, self.inputs, -1))?.unstack(3)?;
@@ -67,20 +69,26 @@ impl Case {
     }
 
     /// The distances from the formula's of the result, of both gradients, and of the transpose.
-    fn errors(&self, dtype: DType, device: &Device) -> Result<Vec<f64>> {
+    pub fn errors(&self, dtype: DType, device: &Device) -> Result<Vec<f64>> {
         let [x, weight] = self.random(dtype, device)?;
-        let wide = [x.cast(DType::F64)?, weight.cast(DType::F64)?];
+        let wide = [widened(&x)?, widened(&weight)?];
         let mut got = with_gradients(&[x, weight.clone()], |x| nn::conv(&x[0], &x[1], &self.options()))?;
         let mut expected = with_gradients(&wide, |x| self.formula(&x[0], &x[1]))?;
         let options = self.options().output_padding(self.along(|axis| axis.slack % axis.stride));
         got.push(nn::conv_transpose(&got[0], &weight, &options)?);
-        expected.push(grad(&wide[0], |x| (self.formula(x, &wide[1])? * &got[0]).sum(..))?);
+        let output = widened(&got[0])?;
+        expected.push(grad(&wide[0], |x| (self.formula(x, &wide[1])? * &output).sum(..))?);
         assert!(got.iter().all(|x| x.dtype() == dtype));
-        got.iter().zip(&expected).map(|(got, expected)| distance(got, expected)).collect()
+        got.iter().zip(&expected).map(|(got, expected)| distance(&widened(got)?, expected)).collect()
     }
 }
 
-fn cases() -> impl Strategy<Value = Case> {
+/// `x` where the formula is worked out: in `F64`, on the CPU.
+pub fn widened(x: &Tensor) -> Result<Tensor> {
+    x.to_device(&Device::cpu()?)?.cast(DType::F64)
+}
+
+pub fn cases(axes: RangeInclusive<usize>) -> impl Strategy<Value = Case> {
     let axis = (0..6_usize, 1..4_usize, 1..4_usize, 0..3_usize, 1..3_usize).prop_map(
         |(slack, taps, stride, padding, dilation)| Axis {
             slack,
@@ -92,18 +100,32 @@ fn cases() -> impl Strategy<Value = Case> {
     );
     // A channel to a group is a path of its own.
     let channels = prop_oneof![1 => Just([1, 1]), 2 => [1..4_usize, 1..4]];
-    (1..3_usize, 1..4_usize, channels, proptest::collection::vec(axis, 1..=3))
+    (1..3_usize, 1..4_usize, channels, proptest::collection::vec(axis, axes))
         .prop_map(|(batch, groups, [inputs, outputs], axes)| Case { batch, groups, inputs, outputs, axes })
 }
 
-#[test]
-fn values_gradients_and_transposes_agree_with_the_formula() {
+fn check_cases_along(axes: usize) {
     let device = device();
-    for_all(96, (cases(), select(&FLOATS[..])), |(case, dtype)| {
+    for_all(32, (cases(axes..=axes), select(&FLOATS[..])), |(case, dtype)| {
         let errors = case.errors(dtype, &device).unwrap();
         prop_assert!(errors.iter().all(|&error| error <= 8.0 * epsilon(dtype)), "{errors:?}");
         Ok(())
     });
+}
+
+#[test]
+fn values_gradients_and_transposes_agree_with_the_formula_along_one_axis() {
+    check_cases_along(1);
+}
+
+#[test]
+fn values_gradients_and_transposes_agree_with_the_formula_along_two_axes() {
+    check_cases_along(2);
+}
+
+#[test]
+fn values_gradients_and_transposes_agree_with_the_formula_along_three_axes() {
+    check_cases_along(3);
 }
 
 /// The CPU cuts these along their rows, their batch and their length.

@@ -2,6 +2,7 @@
 
 mod anywhere;
 mod attention;
+mod channel_last;
 mod convolution;
 mod functions;
 mod layers;

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use latens::nn::{self, ConvOptions};
 use latens::{DType, Device, ErrorKind, Result, Tensor};
 
 use super::mock::Machine;
@@ -202,5 +203,105 @@ fn nvidias_precision_variables_change_no_bit() -> Result<()> {
     }
     let hash = |x| Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(bits(x)?));
     println!("hashes: {:x?}", results.iter().map(hash).collect::<Result<Vec<_>>>()?);
+    Ok(())
+}
+
+/// Puts a mock of cuDNN and its parts into `folder`. With `CUDNN=0` it lacks a function.
+fn install_cudnn(machine: &Machine, folder: &str, definition: &str) -> Result<()> {
+    std::fs::write(machine.path("mock.c"), concat!(include_str!("mock.c"), include_str!("mock_cudnn.c")))?;
+    machine.install(&format!("{folder}/libcudnn.so.9"), definition, &[]);
+    for part in ["graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"] {
+        machine.install(&format!("{folder}/libcudnn_{part}.so.9"), "EMPTY", &[]);
+    }
+    Ok(())
+}
+
+/// In a child, prints what the survey says of cuDNN, and how the same convolution goes on two devices of the GPU.
+fn report_convolution() -> Result<()> {
+    println!();
+    let cudnn = latens::survey().into_iter().find(|finding| finding.name == "cuDNN").unwrap();
+    println!("cuDNN: {}", cudnn.outcome.unwrap_or_else(|error| error.to_string()));
+    let convolve = || {
+        let x = Tensor::ones([8, 8, 8, 8], DType::BF16, &Device::cuda(0)?.isolated()?)?;
+        let y = nn::conv(&x, &x, &ConvOptions::default())?;
+        let route = if y.explain()?.to_string().contains("convolution of") { "primitive" } else { "product" };
+        y.wait().map(|()| route)
+    };
+    match convolve().and_then(|_| convolve()) {
+        Ok(route) => println!("convolution: done by a {route}"),
+        Err(error) => println!("convolution: {error}"),
+    }
+    Ok(())
+}
+
+#[test]
+fn a_convolution_takes_the_first_engine_that_is_exact_and_plans_once() -> Result<()> {
+    if is_child() {
+        return report_convolution();
+    }
+    let machine = Machine::working();
+    machine.install("lib/libcublasLt.so.13", "EMPTY", &[]);
+    install_cudnn(&machine, "lib", "CUDNN=1")?;
+    let run = |variables: &[(&str, &str)]| {
+        let name = "process::libraries::a_convolution_takes_the_first_engine_that_is_exact_and_plans_once";
+        let report = machine.run(name, variables);
+        let log = machine.take_log();
+        (report, Vec::from_iter(log.lines().filter(|line| !["compiled", "torn down"].contains(line))).join(", "))
+    };
+    let logs = [("11", "heuristics, engine 9, engine 9"), ("9", "heuristics, engine 8, engine 8")];
+    // With no fit engine, the fallback is asked too, and then a kernel of our own runs.
+    for (engines, expected) in logs.into_iter().chain([("8", "heuristics, heuristics")]) {
+        let (report, log) = run(&[("MOCK_ENGINES", engines)]);
+        assert_says(&report, "cuDNN", &["version 9.14"]);
+        assert_says(&report, "convolution", &["done by a primitive"]);
+        assert_eq!(log, expected);
+    }
+    // Another engine would give other bits.
+    for function in ["cudnnCreate", "cudnnBackendFinalize", "cudnnBackendExecute"] {
+        let (report, log) = run(&[("MOCK_ENGINES", "11"), (&format!("MOCK_{function}"), "5003")]);
+        assert_says(&report, "convolution", &[function, "the reason", "status 5003"]);
+        assert!(!log.contains("engine 10") && !log.contains("engine 8"), "{log}");
+    }
+    Ok(())
+}
+
+#[test]
+fn without_a_whole_cudnn_a_convolution_is_a_product() -> Result<()> {
+    if is_child() {
+        return report_convolution();
+    }
+    let machine = Machine::working();
+    machine.install("lib/libcublasLt.so.13", "EMPTY", &[]);
+    let check = |variables: &[_], words: &[_]| {
+        let report = machine.run("process::libraries::without_a_whole_cudnn_a_convolution_is_a_product", variables);
+        assert_says(&report, "cuDNN", &[words, &["nvidia-cudnn-cu13"]].concat());
+        assert_says(&report, "convolution", &["done by a product"]);
+    };
+    install_cudnn(&machine, "lib", "CUDNN=0")?;
+    check(&[], &["too old", "cudnnSetStream"]);
+    machine.install("lib/libcudnn.so.9", "CUDNN=1", &[]);
+    check(&[("MOCK_CUDART", "14000")], &["too new", "CUDA 14"]);
+    check(&[("MOCK_CUDART", "7000")], &["needs libcublasLt.so.7"]);
+    std::fs::remove_file(machine.path("lib/libcudnn_heuristic.so.9"))?;
+    check(&[], &["libcudnn_heuristic.so.9", "cannot be opened"]);
+    Ok(())
+}
+
+/// The GPU is the real one. A cuDNN that lacks a function leads to products, and one with no engine to our own kernel.
+#[test]
+fn a_gpu_convolves_rightly_on_the_routes_without_cudnn() -> Result<()> {
+    if !device().is_cuda() {
+        return Ok(());
+    }
+    let machine = Machine::bare();
+    for (folder, definition) in [("old", "CUDNN=0"), ("refusing", "CUDNN=1")] {
+        install_cudnn(&machine, folder, definition)?;
+        let folders =
+            format!("{}:{}", machine.path(folder), std::env::var("LATENS_CUDA_LIBRARY_PATH").unwrap_or_default());
+        let name = "networks::channel_last::sixteen_bit_layers_take_the_route_that_the_survey_says_and_agree";
+        let output = rerun(name, 1, &[("LATENS_CUDA_LIBRARY_PATH", &folders)]);
+        let has_primitive = String::from_utf8_lossy(&output.stdout).contains("has the primitive: true");
+        assert_eq!(has_primitive, folder == "refusing");
+    }
     Ok(())
 }

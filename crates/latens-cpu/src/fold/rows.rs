@@ -5,7 +5,7 @@ use crate::lanes::{one_pass_at_a_time, vectorised};
 use crate::prefetch;
 
 /// The rows that are folded side by side, if they come from memory. One core reads several places far quicker than one.
-pub const TOGETHER: usize = 8;
+pub const TOGETHER: usize = 4;
 /// With fewer elements than this, rows come from the cache.
 const MIN_TOGETHER: usize = 4 * BLOCK;
 /// The short rows that are folded at once, each in a lane of its own.
@@ -47,17 +47,18 @@ pub unsafe fn fold_rows<T: Copy>(
                 // SAFETY: the caller's promise.
                 return unsafe { fold_across(out, Rows { operands, count, len }, identity, join, step) };
             }
+            let streamed = usize::from(operands[0].1 == 0);
             let apart = if count * len >= MIN_TOGETHER { count / TOGETHER } else { 0 };
             for first in 0..apart {
                 let rows: [_; TOGETHER] = std::array::from_fn(|at| row(first + at * apart));
-                for (at, total) in fold_side_by_side(rows, identity, join, step).into_iter().enumerate() {
+                for (at, total) in fold_side_by_side(rows, streamed, identity, join, step).into_iter().enumerate() {
                     // SAFETY: as above.
                     unsafe { out.add(first + at * apart).write(total) };
                 }
             }
             for at in apart * TOGETHER..count {
                 // SAFETY: as above.
-                unsafe { out.add(at).write(fold_side_by_side([row(at)], identity, join, step)[0]) };
+                unsafe { out.add(at).write(fold_side_by_side([row(at)], streamed, identity, join, step)[0]) };
             }
         },
     );
@@ -101,10 +102,11 @@ unsafe fn fold_across<T: Copy>(
     }
 }
 
-/// The rows must have one length.
+/// The rows must have one length. Operand number `streamed` is the one that comes from memory.
 #[inline(always)]
 fn fold_side_by_side<T: Copy, const N: usize>(
     rows: [[&[T]; 2]; N],
+    streamed: usize,
     identity: T,
     join: impl Fn(T, T) -> T + Copy,
     step: impl Fn(T, T, T) -> T + Copy,
@@ -117,15 +119,21 @@ fn fold_side_by_side<T: Copy, const N: usize>(
         let (strands, end) = (std::hint::black_box(&mut strands), len.min(start + BLOCK));
         let passes = (end - start) / (2 * STRANDS);
         for at in (0..passes).map(|pass| start + 2 * STRANDS * pass) {
-            for (strands, [a, b]) in strands.iter_mut().zip(&rows) {
-                one_pass_at_a_time();
-                // SAFETY: a pass is inside the rows.
-                let [a, b] = [a, b].map(|row| unsafe { &*row.as_ptr().add(at).cast::<[[T; STRANDS]; 2]>() });
-                if N == 1 {
-                    prefetch::passed(a.as_ptr().cast(), size_of_val(a));
-                }
-                *strands = advance(advance(*strands, a[0], b[0], step), a[1], b[1], step);
-            }
+            // A processor predicts the addresses of each load instruction, so each row gets instructions of its own.
+            written_out::<N>(
+                #[inline(always)]
+                |number| {
+                    one_pass_at_a_time();
+                    // SAFETY: a pass is inside the rows.
+                    let [a, b] = rows[number].map(|row| unsafe { &*row.as_ptr().add(at).cast::<[[T; STRANDS]; 2]>() });
+                    let stream = if streamed == 0 { a } else { b };
+                    match N {
+                        1 => prefetch::passed(stream.as_ptr().cast(), size_of_val(stream)),
+                        _ => prefetch::ahead(stream.as_ptr().cast(), size_of_val(stream)),
+                    }
+                    strands[number] = advance(advance(strands[number], a[0], b[0], step), a[1], b[1], step);
+                },
+            );
         }
         for ((strands, row), blocks) in strands.iter_mut().zip(&rows).zip(&mut blocks) {
             blocks[block] = finish(strands, row.map(|row| &row[start + 2 * STRANDS * passes..end]), join, step);
@@ -143,6 +151,18 @@ fn fold_side_by_side<T: Copy, const N: usize>(
         *total = join(blocks[0], identity);
     }
     totals
+}
+
+/// Calls `each` with the numbers below `N`, with no loop.
+#[inline(always)]
+fn written_out<const N: usize>(mut each: impl FnMut(usize)) {
+    const { assert!(N == 1 || N == 4) };
+    each(0);
+    if N == 4 {
+        each(1);
+        each(2);
+        each(3);
+    }
 }
 
 /// Folds in the last elements of a block, and joins its strands.

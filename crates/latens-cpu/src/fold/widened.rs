@@ -9,14 +9,13 @@ use half::{bf16, f16};
 use latens_ir::DType;
 
 use super::{BLOCK, MAX_ROW, Rows, STRANDS};
-use crate::widening::{self, CACHE_LINE, WIDTH, Widen, prefetch};
+use crate::prefetch;
+use crate::widening::{self, WIDTH, Widen};
 
 /// The vectors that hold one row's strands.
 const VECTORS: usize = STRANDS / WIDTH;
 /// The most rows whose strands fit in the 16 registers, beside an operand of each side.
 pub const MAX_TOGETHER: usize = 3;
-/// How far ahead a row is asked for: about what memory delivers during one miss.
-const AHEAD_BYTES: usize = 1024;
 
 /// See [`widening_dot`](super::widening_dot).
 pub fn dot_of(dtypes: [DType; 2]) -> Option<unsafe fn(*mut u8, Rows)> {
@@ -155,9 +154,7 @@ unsafe fn block<S: Widen, O: Widen, const N: usize, const STREAMS_SHARED: bool>(
 
 #[inline(always)]
 fn prefetch_strands<T>(at: *const T) {
-    for offset in (0..STRANDS * size_of::<T>()).step_by(CACHE_LINE) {
-        prefetch(at.wrapping_byte_add(AHEAD_BYTES + offset));
-    }
+    prefetch::ahead(at.cast(), STRANDS * size_of::<T>());
 }
 
 #[inline(always)]

@@ -2,10 +2,14 @@
 
 use std::array::from_fn;
 use std::f64::consts::FRAC_1_SQRT_2;
+use std::hint::select_unpredictable as select;
 
 use latens_ir::tiny::Structure;
 
 use super::scaling::{BEYOND, Matrix, Real, Shifts, equilibrate};
+
+/// The right-hand sides that are solved side by side, which fill vectors.
+const ABREAST: usize = 8;
 
 /// A scaled matrix as triangles: itself if it is one, and else its LU with partial pivoting.
 pub struct Factors<T, const N: usize> {
@@ -34,34 +38,88 @@ impl<T: Real, const N: usize> Factors<T, N> {
         (0..N).any(|i| self.triangles[i][i].exponent_field() == 0)
     }
 
-    /// The solution for one right-hand side.
+    /// Writes to `x` the solutions for the columns of `b`. Both are row-major, with `N` rows.
     #[inline(always)]
-    pub fn solve(&self, b: [T; N]) -> [T; N] {
+    pub fn solve(&self, b: &[T], x: &mut [T]) {
+        let columns = b.len() / N;
+        let whole = columns - columns % ABREAST;
+        for first in (0..whole).step_by(ABREAST) {
+            self.solve_some::<ABREAST>(b, x, first);
+        }
+        for first in whole..columns {
+            self.solve_some::<1>(b, x, first);
+        }
+    }
+
+    /// The same for `L` columns from number `first`, each in a lane of its own.
+    #[inline(always)]
+    fn solve_some<const L: usize>(&self, b: &[T], out: &mut [T], first: usize) {
         let Factors { triangles: a, shifts, .. } = self;
-        // Its own shift puts it and its solution in the middle of the range, or at least under the ceiling.
-        let levels =
-            |of_zero| (0..N).map(move |i| if b[i] == T::ZERO { of_zero } else { b[i].level() + shifts.rows[i] });
-        let high = levels(-BEYOND).fold(-BEYOND, i32::max);
-        let low = levels(BEYOND).fold(BEYOND, i32::min);
-        let own = ((shifts.level - high - low) >> 1).min(T::CEILING - high);
-        let mut x: [T; N] = from_fn(|i| b[i].shifted(shifts.rows[i] + own));
+        let columns = b.len() / N;
+        let mut x = [[T::ZERO; L]; N];
+        for i in 0..N {
+            x[i].copy_from_slice(&b[i * columns + first..][..L]);
+        }
+        // A column's own shift puts it and its solution in the middle of the range, or at least under the ceiling.
+        let (mut high, mut low) = ([-BEYOND; L], [BEYOND; L]);
+        for (row, shift) in x.iter().zip(shifts.rows) {
+            for lane in 0..L {
+                let (is_zero, level) = (row[lane] == T::ZERO, row[lane].level() + shift);
+                high[lane] = high[lane].max(select(is_zero, -BEYOND, level));
+                low[lane] = low[lane].min(select(is_zero, BEYOND, level));
+            }
+        }
+        let own: [_; L] = from_fn(|lane| ((shifts.level - high[lane] - low[lane]) >> 1).min(T::CEILING - high[lane]));
+        for (row, shift) in x.iter_mut().zip(shifts.rows) {
+            *row = shifted(*row, own.map(|own| shift + own));
+        }
         if self.structure != Structure::Upper {
             for k in 0..N {
                 match self.structure {
-                    Structure::Lower => x[k] = x[k] / a[k][k],
+                    Structure::Lower => x[k] = divided(x[k], a[k][k]),
                     _ => x.swap(k, self.pivot_rows[k]),
                 }
-                (k + 1..N).for_each(|i| x[i] = x[i] - a[i][k] * x[k]);
+                for i in k + 1..N {
+                    x[i] = less_multiple(x[i], a[i][k], x[k]);
+                }
             }
         }
         if self.structure != Structure::Lower {
             for k in (0..N).rev() {
-                x[k] = x[k] / a[k][k];
-                (0..k).for_each(|i| x[i] = x[i] - a[i][k] * x[k]);
+                x[k] = divided(x[k], a[k][k]);
+                for i in 0..k {
+                    x[i] = less_multiple(x[i], a[i][k], x[k]);
+                }
             }
         }
-        from_fn(|i| x[i].shifted(shifts.columns[i] - own))
+        for i in 0..N {
+            out[i * columns + first..][..L].copy_from_slice(&shifted(x[i], own.map(|own| shifts.columns[i] - own)));
+        }
     }
+}
+
+#[inline(always)]
+fn shifted<T: Real, const L: usize>(mut row: [T; L], shifts: [i32; L]) -> [T; L] {
+    for lane in 0..L {
+        row[lane] = row[lane].shifted(shifts[lane]);
+    }
+    row
+}
+
+#[inline(always)]
+fn divided<T: Real, const L: usize>(mut row: [T; L], by: T) -> [T; L] {
+    for x in &mut row {
+        *x = *x / by;
+    }
+    row
+}
+
+#[inline(always)]
+fn less_multiple<T: Real, const L: usize>(mut row: [T; L], factor: T, other: [T; L]) -> [T; L] {
+    for lane in 0..L {
+        row[lane] = row[lane] - factor * other[lane];
+    }
+    row
 }
 
 /// A fraction, and the exponent of 2 that goes with it.

@@ -104,10 +104,7 @@ unsafe fn run<T: Real, const N: usize>(task: &TinyStack, starts: &[Shared<u8>], 
                 let b = unsafe { slice::from_raw_parts(place(1, own[1] * len), len) };
                 // SAFETY: the caller's promise.
                 let x = unsafe { slice::from_raw_parts_mut(place(2, index * len), len) };
-                for column in 0..columns {
-                    let solution = factors.solve(std::array::from_fn(|row| b[row * columns + column]));
-                    (0..N).for_each(|row| x[row * columns + column] = solution[row]);
-                }
+                factors.solve(b, x);
                 factors.has_no_pivot().into()
             }
         };

@@ -2,13 +2,11 @@
 
 use std::borrow::Cow;
 
-use latens_ir::kernel::{Access, Action, Bundle, Kernel, Level, VECTOR};
+use latens_ir::kernel::{Access, Action, Kernel, Level, VECTOR};
 
-use super::Generated;
-use super::body::{Body, Share, can_pack, reach};
-use super::writer::{Writer, emit};
+use super::body::{Body, Share, can_pack};
+use super::writer::{Grid, THREADS, Writer, emit};
 
-const THREADS: usize = 256;
 const WARP: usize = 32;
 /// The bytes that a thread should have in flight for each buffer.
 const BYTES: usize = 16;
@@ -33,29 +31,14 @@ fn traffic(kernel: &Kernel) -> impl Iterator<Item = (&Access, usize)> + Clone {
     })
 }
 
-/// The kernels of a bundle take consecutive ranges of the blocks.
-pub fn generate(bundle: &Bundle) -> Generated {
-    let mut out = Writer::new(bundle.kernels.iter().map(reach).max().unwrap_or(0));
-    if let [kernel] = &bundle.kernels[..] {
-        let template = Template::of(kernel);
-        out.number_block("block");
-        return template.write(out).finish(template.blocks(), THREADS, THREADS, 0);
-    }
-    out.number_block("number");
-    out.push("u32 block = number;");
-    let mut total = 0;
-    for (kernel, first_offset) in bundle.placed() {
-        let template = if kernel.row_len() <= ONE_WAVE { Template::plain(kernel) } else { Template::of(kernel) };
-        let blocks = out.count(template.blocks());
-        emit!(out, "if (block < {blocks}) {{");
-        out.first_offset = first_offset;
-        out = template.write(out);
-        out.push("return;");
-        out.push("}");
-        emit!(out, "block -= {blocks};");
-        total += template.blocks();
-    }
-    out.finish(total, THREADS, THREADS, 0)
+/// Writes a kernel that has a launch of its own.
+pub fn alone(kernel: &Kernel, out: Writer) -> (Writer, Grid) {
+    Template::of(kernel).write(out)
+}
+
+/// Writes one kernel of a bundle.
+pub fn beside_others(kernel: &Kernel, out: Writer) -> (Writer, Grid) {
+    if kernel.row_len() <= ONE_WAVE { Template::plain(kernel) } else { Template::of(kernel) }.write(out)
 }
 
 /// How the threads cover a kernel.
@@ -100,7 +83,7 @@ impl Template<'_> {
         self.across() * self.height.map_or(1, |height| self.kernel.row_count().div_ceil(height))
     }
 
-    fn write(&self, out: Writer) -> Writer {
+    fn write(&self, out: Writer) -> (Writer, Grid) {
         let mut body = Body::new(&self.kernel, self.share, out);
         match self.height {
             Some(height) => self.place_in_tile(&mut body, height),
@@ -111,7 +94,7 @@ impl Template<'_> {
         body.begin_row(false);
         body.run_share(false, |_, _| ());
         body.end_row(false);
-        body.out
+        (body.out, Grid::of(self.blocks()))
     }
 
     fn place_in_run(&self, body: &mut Body) {

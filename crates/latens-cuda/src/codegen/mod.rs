@@ -2,6 +2,7 @@
 //! a whole class of shapes.
 
 mod body;
+mod bundle;
 mod map;
 mod reduce;
 pub mod sequences;
@@ -9,8 +10,8 @@ pub mod sequences;
 mod tests;
 mod writer;
 
-use latens_ir::kernel::Bundle;
-
+pub use bundle::fused;
+pub use reduce::max_kept_row;
 pub use writer::{readback_kernel, type_of};
 
 /// The number of counters behind [`Word::Tickets`].
@@ -53,12 +54,6 @@ pub struct Generated {
     pub workspace: usize,
     /// Whether it waits for the kernel before it by itself, so that it may be started early.
     pub starts_early: bool,
-}
-
-/// The one CUDA kernel that runs a bundle.
-pub fn fused(bundle: &Bundle) -> Generated {
-    match &bundle.kernels[..] {
-        [kernel] if kernel.reductions().next().is_some() => reduce::generate(kernel),
-        _ => map::generate(bundle),
-    }
+    /// The blocks in each of its clusters, as its source declares. 1 if it has none.
+    pub cluster: usize,
 }

@@ -1,7 +1,7 @@
 //! The launches of scans, sorts, compaction, segment sums and scatters. Their kernels are fixed files, which
 //! a few definitions specialise. Each kernel's `Arguments` lists the words that are given here.
 
-use latens_ir::task::{Argsort, Compact, Scan, ScatterSum, SegmentSum};
+use latens_ir::task::{Argsort, Compact, Scan, Scatter, SegmentSum};
 use latens_ir::{DType, Number, ReduceOp};
 
 use super::writer::type_of;
@@ -90,6 +90,7 @@ impl Launches {
     ) {
         self.kernels.push(Generated {
             starts_early: false,
+            cluster: 1,
             source: definitions + file,
             words: addresses.iter().copied().chain(sizes.iter().map(|&size| Word::Constant(size as u64))).collect(),
             blocks: threads.div_ceil(block),
@@ -229,18 +230,20 @@ impl FixedPoint {
 }
 
 /// Integer atomics, which need no order. So where the sums are kept changes no bit.
-pub fn scatter_sum(task: ScatterSum) -> Vec<Generated> {
-    let ScatterSum { dtype, index_dtype, outer, count, inner, bins, shares_index, has_one_term } = task;
+pub fn scatter(task: Scatter) -> Vec<Generated> {
+    let Scatter { op, dtype, index_dtype, outer, count, inner, bins, shares_index, has_one_term } = task;
     let (terms, sums, is_float) = (task.terms(), task.sums(), dtype.is_float());
     let FixedPoint { digits, bits } = FixedPoint::new(dtype, count);
     let room = SHARED_BYTES / if is_float { 8 * digits + 4 } else { dtype.size() };
     let definitions = format!(
         "typedef {} T;\ntypedef {} Index;\ntypedef {} Count;\n#define IS_FLOAT {}\n#define DIGITS {digits}\n\
-         #define ROOM {room}\n#define BLOCK {SCATTER_THREADS}\n#define SHARES_INDEX {shares_index}\n",
+         #define ROOM {room}\n#define BLOCK {SCATTER_THREADS}\n#define SHARES_INDEX {shares_index}\n\
+         #define IS_MAX {}\n",
         type_of(dtype),
         type_of(index_dtype),
         if terms.max(sums) < 1 << 31 { "u32" } else { "u64" },
         u8::from(is_float),
+        u8::from(op == ReduceOp::Max),
     );
     let result = buffer(2, dtype);
     // Each block takes `terms_each` of the terms and `sums_each` of the sums.

@@ -16,6 +16,7 @@ const DEVICE: Properties = Properties {
     flops_per_ns: 25_000.0,
     half_product_speedup: 14.0,
     launch: 2000.0,
+    max_kept_row: 1 << 13,
 };
 /// The words in the 4 KiB that a kernel's parameters may take.
 const MAX_WORDS: usize = 512;
@@ -65,7 +66,7 @@ fn the_arguments_of_a_bundle_fit_in_a_launch() {
 #[ignore = "needs NVRTC; .ci/run installs it and runs this"]
 fn every_kind_of_kernel_compiles_in_a_bundle() {
     for launch in [rolled_sum(&[1 << 32], false), rolled_sum(&[300, 300], true)].iter().flatten() {
-        assert!(launch.source.contains("block -= "));
+        assert!(launch.source.contains("block = number - "));
         let cubin = nvrtc::compile(&launch.source, 90).unwrap_or_else(|error| panic!("{}\n{error}", launch.source));
         assert!(cubin.starts_with(b"\x7fELF"));
     }

@@ -6,9 +6,31 @@ use super::{Generated, Word};
 
 const READBACK: &str = include_str!("../kernels/readback.cu");
 
+/// The threads in a block, unless it keeps a long row.
+pub const THREADS: usize = 256;
+
+/// What a launch needs.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    /// The most threads that the source allows.
+    pub max_threads: usize,
+    /// The blocks in a cluster.
+    pub cluster: usize,
+    pub workspace: usize,
+}
+
+impl Grid {
+    /// So many ordinary blocks.
+    pub fn of(blocks: usize) -> Grid {
+        Grid { blocks, threads: THREADS, max_threads: THREADS, cluster: 1, workspace: 0 }
+    }
+}
+
 /// A kernel for one warp, whose argument is that of `read_back`, and which does nothing else.
 pub fn readback_kernel() -> String {
-    Writer::new(0).finish(1, 32, 32, 0).source
+    Writer::new(0).finish(Grid { threads: 32, max_threads: 32, ..Grid::of(1) }).source
 }
 
 /// Appends a formatted line to a [`Writer`].
@@ -50,30 +72,61 @@ pub fn cast(value: &str, from: DType, to: DType) -> String {
 /// A kernel being written. It has the types `Count` and `Offset`, of 32 bits where that is enough.
 pub struct Writer {
     wide: bool,
-    /// What stands before the kernel.
-    pub definitions: String,
+    /// The files that stand before the kernel.
+    includes: Vec<&'static str>,
     text: String,
     depth: usize,
     words: Vec<Word>,
     starts_early: bool,
-    /// Where the offsets of the accesses that are being written start, among the launch's.
-    pub first_offset: usize,
+    /// Whether kernels that share their code find their words by a variable.
+    pub indexes_words: bool,
+    part: Option<Part>,
+}
+
+/// Where one kernel of a bundle starts, in what the launch has. Its words start at `own`, which the bundle declares.
+#[derive(Clone, Copy)]
+struct Part {
+    offset: usize,
+    workspace: usize,
 }
 
 impl Writer {
     /// A writer for a kernel whose counts and offsets stay within `reach` of zero.
     pub fn new(reach: usize) -> Writer {
         // The margin covers threads past the end of the work.
-        let wide = reach >= (1 << 31) - (1 << 20);
+        Writer::of_width(reach >= (1 << 31) - (1 << 20))
+    }
+
+    fn of_width(wide: bool) -> Writer {
         Writer {
             wide,
-            definitions: String::new(),
+            includes: Vec::new(),
             text: String::new(),
             depth: 1,
             words: Vec::new(),
             starts_early: false,
-            first_offset: 0,
+            indexes_words: false,
+            part: None,
         }
+    }
+
+    /// A writer for a kernel of this one's bundle, given where its offsets and its workspace start.
+    pub fn part(&self, offset: usize, workspace: usize) -> Writer {
+        Writer { part: Some(Part { offset, workspace }), ..Writer::of_width(self.wide) }
+    }
+
+    /// Takes the words of a `part`. Returns its text, and where those start.
+    pub fn absorb(&mut self, part: Writer) -> (String, usize) {
+        let start = self.words.len();
+        self.words.extend(part.words);
+        self.starts_early |= part.starts_early;
+        part.includes.into_iter().for_each(|file| self.include(file));
+        (part.text, start)
+    }
+
+    /// Puts a file before the kernel, unless it is there.
+    pub fn include(&mut self, file: &'static str) {
+        self.includes.extend((!self.includes.contains(&file)).then_some(file));
     }
 
     /// Declares `name` as the number of the block, in the order that this launch takes them.
@@ -96,13 +149,16 @@ impl Writer {
 
     /// An expression for a word of the argument.
     pub fn word(&mut self, mut word: Word) -> String {
-        if let Word::Offset(access) | Word::Address { access, .. } = &mut word {
-            *access += self.first_offset;
+        match (&mut word, self.part) {
+            (Word::Offset(access) | Word::Address { access, .. }, Some(part)) => *access += part.offset,
+            (Word::Workspace(start), Some(part)) => *start += part.workspace,
+            _ => {}
         }
         // Equal constants stay apart, or the source would change with the sizes.
         let known = self.words.iter().position(|&known| known == word && !matches!(word, Word::Constant(_)));
         self.words.extend(known.is_none().then_some(word));
-        format!("p.word[{}]", known.unwrap_or(self.words.len() - 1))
+        let start = if self.part.is_some() { "own + " } else { "" };
+        format!("p.word[{start}{}]", known.unwrap_or(self.words.len() - 1))
     }
 
     /// An expression for a size that is an argument.
@@ -132,25 +188,31 @@ impl Writer {
         text + "const Count x0 = flat;"
     }
 
-    /// The kernel, for `blocks` of `threads`. Its source allows up to `max_threads`.
-    pub fn finish(mut self, blocks: usize, threads: usize, max_threads: usize, workspace: usize) -> Generated {
+    pub fn finish(mut self, Grid { blocks, threads, max_threads, cluster, workspace }: Grid) -> Generated {
         let (count, offset) = if self.wide { ("u64", "i64") } else { ("u32", "i32") };
         if blocks == 1 {
             let [from, to, bytes, flag] = [0, 1, 2, 3].map(|part| self.word(Word::Readback(part)));
-            self.definitions += READBACK;
+            self.include(READBACK);
             self.text = format!(
                 "  [&] {{\n{}  }}();\n  if ({flag} == 0) return;\n  __syncwarp();\n  __syncthreads();\n  \
                  if (threadIdx.x < 32) read_back({from}, {to}, {bytes}, {flag});\n",
                 self.text
             );
         }
+        let bounds = match cluster {
+            1 => format!("__launch_bounds__({max_threads})"),
+            // With two blocks on a multiprocessor, one works while the other waits for its cluster.
+            _ => format!("__cluster_dims__({cluster}, 1, 1) __launch_bounds__({max_threads}, {})", 1024 / max_threads),
+        };
+        // Without this, an argument that is indexed by a variable may be copied for each thread.
+        let in_place = if self.indexes_words { "__grid_constant__ " } else { "" };
         let source = format!(
             "typedef {count} Count;\ntypedef {offset} Offset;\nstruct Arguments {{ u64 word[{}]; }};\n{}\n\
-             extern \"C\" __global__ void __launch_bounds__({max_threads}) kernel(const Arguments p) {{\n{}}}\n",
+             extern \"C\" __global__ void {bounds} kernel(const {in_place}Arguments p) {{\n{}}}\n",
             self.words.len(),
-            self.definitions,
+            self.includes.concat(),
             self.text,
         );
-        Generated { source, words: self.words, blocks, threads, workspace, starts_early: self.starts_early }
+        Generated { source, words: self.words, blocks, threads, workspace, starts_early: self.starts_early, cluster }
     }
 }

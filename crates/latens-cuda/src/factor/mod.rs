@@ -37,7 +37,15 @@ pub fn kernels(task: &Factoring) -> Vec<Generated> {
         return vec![small::kernel(task)];
     }
     let source = source(task, &[], &[if let Factor::Polar { .. } = task.factor { POLAR } else { CHORES }]);
-    vec![Generated { source, words: Vec::new(), blocks: 0, threads: THREADS, workspace: 0, starts_early: false }]
+    vec![Generated {
+        source,
+        words: Vec::new(),
+        blocks: 0,
+        threads: THREADS,
+        workspace: 0,
+        starts_early: false,
+        cluster: 1,
+    }]
 }
 
 /// The `texts`, after definitions of the task's type T and of the `constants`.

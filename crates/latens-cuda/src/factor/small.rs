@@ -95,6 +95,7 @@ fn for_teams(task: &Factoring, matrices: usize, texts: &[&str]) -> Generated {
         threads,
         workspace: if needs_copy { task.batch * task.rows * task.columns * task.dtype.size() } else { 0 },
         starts_early: false,
+        cluster: 1,
     }
 }
 
@@ -110,6 +111,7 @@ fn polar(task: &Factoring) -> Generated {
         threads,
         workspace: 0,
         starts_early: false,
+        cluster: 1,
     }
 }
 

@@ -38,5 +38,6 @@ pub fn kernel(task: &TinyStack) -> Generated {
         threads: BLOCK,
         workspace: 0,
         starts_early: false,
+        cluster: 1,
     }
 }

@@ -16,10 +16,18 @@ template <class Fold, int WARPS, class T> INLINE T fold_warps(T value, T* shared
   return fold_lanes<Fold, WARPS>(warp < blockDim.x / 32 ? shared[warp] : Fold::identity());
 }
 
+// A word of shared memory for each thread, which all of a kernel's folds take in turn.
+template <int THREADS> INLINE u64* exchange() {
+  __shared__ u64 words[THREADS];
+  return words;
+}
+
 // Over the threads of a block that are ACROSS apart. The first ACROSS threads get the results.
-template <class Fold, int ACROSS, int DOWN, class T> INLINE T fold_down(T value, T* shared) {
+template <class Fold, int ACROSS, int DOWN, class T> INLINE T fold_down(T value) {
+  T* const shared = (T*)exchange<ACROSS * DOWN>();
   const u32 place = threadIdx.x / ACROSS;
   __syncwarp();
+  if (DOWN > 1) __syncthreads();
   _Pragma("unroll") for (int apart = 1; apart < DOWN; apart *= 2) {
     if (place % (2 * apart) == apart) shared[threadIdx.x] = value;
     __syncthreads();

@@ -3,8 +3,10 @@
 // Floats are added in fixed point. A first pass finds each sum's key, which is the largest exponent among its terms.
 // Each term is then cut into DIGITS integers of `bits` bits, of which the first starts at that exponent.
 //
-// Defined before this: T, Index, Count; IS_FLOAT; DIGITS; ROOM, the sums that fit in shared memory; BLOCK, the threads
-// of a block; SHARES_INDEX; and STAGE, the function that is the kernel.
+// With IS_MAX, the terms are unsigned, and the largest stands for their sum.
+//
+// Defined before this: T, Index, Count; IS_FLOAT; IS_MAX; DIGITS; ROOM, the sums that fit in shared memory; BLOCK,
+// the threads of a block; SHARES_INDEX; and STAGE, the function that is the kernel.
 
 template <int BYTES> struct Unsigned { typedef u64 Type; };
 template <> struct Unsigned<4> { typedef u32 Type; };
@@ -83,6 +85,19 @@ template <class Visit> INLINE void for_each_term(const Arguments& p, Count first
   }
 }
 
+#if IS_MAX
+
+INLINE Digit join_digits(Digit a, Digit b) { return max(a, b); }
+
+// Most terms are not the largest so far, and a look is cheaper than an atomic.
+template <bool ON_CHIP> INLINE void add_to(Digit* total, Digit digit) {
+  if (*(volatile Digit*)total < digit) atomicMax(total, digit);
+}
+
+#else
+
+INLINE Digit join_digits(Digit a, Digit b) { return a + b; }
+
 template <bool ON_CHIP> INLINE void add_to(u32* total, u32 digit) { atomicAdd(total, digit); }
 
 // Shared memory adds only 32 bits at a time. Whoever makes the low half wrap takes the carry to the high one.
@@ -95,6 +110,8 @@ template <bool ON_CHIP> INLINE void add_to(u64* total, u64 digit) {
     atomicAdd(total, digit);
   }
 }
+
+#endif
 
 #if IS_FLOAT
 
@@ -184,7 +201,7 @@ template <bool ON_CHIP> INLINE void add(const Arguments& p, Count first_sum, Dig
     const Run run(sum);
     const u32 key = IS_FLOAT && sum != NO_SUM ? keys[sum] : 0;
     UNROLLED(place, DIGITS) {
-      const Digit digit = run.fold(digit_of(value, key, place, p.bits), [](Digit a, Digit b) { return a + b; });
+      const Digit digit = run.fold(digit_of(value, key, place, p.bits), [](Digit a, Digit b) { return join_digits(a, b); });
       if (run.leads && digit != 0) add_to<ON_CHIP>(totals + (u64)sum * DIGITS + place, digit);
     }
   });

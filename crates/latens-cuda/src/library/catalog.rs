@@ -114,6 +114,22 @@ pub static CUFFT: Library = Library {
     opened: OnceLock::new(),
 };
 
+/// Its files have the same names for each version of CUDA. `convolution/cudnn.rs` opens its parts, and checks that.
+pub static CUDNN: Library = Library {
+    name: "cuDNN",
+    files: &[unversioned(if cfg!(windows) { "cudnn64_9.dll" } else { "libcudnn.so.9" })],
+    after: Some(&CUBLAS),
+    newest_function: "cudnnBackendExecute",
+    remedy: |Version { major, .. }| {
+        format!(
+            "Install cuDNN 9 and cuBLAS for CUDA {major}, or run `pip install \"nvidia-cudnn-cu{major}<10\"`, and name \
+             the library's folder in LATENS_CUDA_LIBRARY_PATH."
+        )
+    },
+    precision_variables: &[],
+    opened: OnceLock::new(),
+};
+
 /// `cudarc`'s bindings would tie the build to one version of it, so `nccl.rs` declares the few functions.
 pub static NCCL: Library = Library {
     name: "NCCL",

@@ -15,7 +15,7 @@ use std::{env, fmt};
 use latens_ir::{Error, Result, ensure, err};
 
 pub(crate) use self::call::{call, status};
-pub use self::catalog::{CUBLAS, CUFFT, CUSOLVER, DRIVER, NCCL, NVRTC};
+pub use self::catalog::{CUBLAS, CUDNN, CUFFT, CUSOLVER, DRIVER, NCCL, NVRTC};
 use crate::exit::{self, Pass};
 
 /// A version of CUDA.
@@ -86,6 +86,18 @@ impl Library {
         // SAFETY: the caller's promise. The library is never closed.
         let function = unsafe { opened.handle.get::<F>(name) };
         function.map(|function| *function).map_err(|_| self.too_old(opened, name))
+    }
+
+    /// Opens a file that the library would open for itself, so that the lack of it is an error here.
+    pub fn load_dependency(&self, path: &Path) -> Result<()> {
+        let _pass = Pass::new()?;
+        // SAFETY: opening a library runs its initialisers; these are NVIDIA's, or the user's choice.
+        let opened = unsafe { libloading::Library::new(path) };
+        exit::precede_library();
+        opened.map(std::mem::forget).map_err(|error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            err!(Device, "{} needs {}, which cannot be opened: {cause}. {}", self.name, path.display(), self.remedy())
+        })
     }
 
     /// How to get a version that fits this machine's driver.

@@ -13,6 +13,7 @@ use latens_ir::task::Task;
 use latens_ir::{Primitive, Result, err};
 
 use crate::codegen::{self, Generated, sequences};
+use crate::driver::Chip;
 use crate::factor::{self, Factoriser};
 use crate::launch::Launcher;
 use crate::memory;
@@ -20,29 +21,29 @@ use crate::modules::{self, Function};
 use crate::product::BlasProduct;
 use crate::streams::{MAIN, SIDE};
 
-/// The kernels that run `task`, in order. A product has none, and a factorisation launches its own.
-fn generate(task: &Task) -> Result<Vec<Generated>> {
+/// The kernels that run `task`, in order. A call of a library has none, and a factorisation launches its own.
+fn generate(task: &Task, chip: Chip) -> Result<Vec<Generated>> {
     Ok(match task {
         Task::Fused(kernel) => vec![codegen::fused(kernel)],
         Task::Call(call) => match call.primitive {
-            Primitive::Matmul | Primitive::Fft(_) => Vec::new(),
+            Primitive::Matmul | Primitive::Convolution(_) | Primitive::Fft(_) => Vec::new(),
             Primitive::Custom(custom) => crate::custom::kernels(custom, call)?,
-            Primitive::Attention(attention) => crate::attention::kernels(attention, call)?,
+            Primitive::Attention(attention) => crate::attention::kernels(attention, call, chip)?,
             Primitive::Factor(factor) => factor::kernels(&call.factoring(factor)?),
             Primitive::Tiny(method) => vec![factor::tiny::kernel(&call.tiny_stack(method)?)],
             Primitive::Scan(op, axis) => sequences::scan(call.scan(op, axis)),
             Primitive::Argsort(bits) | Primitive::Sort(bits) => sequences::argsort(call.argsort(bits)),
             Primitive::Compact => sequences::compact(call.compact()),
             Primitive::SegmentSum => sequences::segment_sum(call.segment_sum()),
-            Primitive::ScatterSum { axis, .. } => sequences::scatter_sum(call.scatter_sum(axis)),
+            Primitive::Scatter { op, axis, .. } => sequences::scatter(call.scatter(op, axis)),
             latens_ir::fused!() => return Err(err!(Internal, "{call} belongs in a kernel")),
         },
     })
 }
 
-/// The code of the kernels that run `task`, less what all kernels share.
-pub fn source(task: &Task) -> Option<String> {
-    let kernels = generate(task).ok()?;
+/// The code of the kernels that run `task` on GPU number `ordinal`, less what all kernels share.
+pub fn source(task: &Task, ordinal: usize) -> Option<String> {
+    let kernels = generate(task, crate::open::gpu(ordinal).ok()?.chip()).ok()?;
     let own = kernels.iter().map(|kernel| kernel.source.trim_start());
     (!kernels.is_empty()).then(|| own.collect())
 }
@@ -54,13 +55,13 @@ pub fn compile(
     launcher: &Rc<Launcher>,
     device: &Properties,
 ) -> Vec<Result<Box<dyn Program>>> {
-    let generated = Vec::from_iter(tasks.iter().map(|task| generate(task)));
-    let sources = Vec::from_iter(generated.iter().flatten().flatten().map(|kernel| kernel.source.as_str()));
     let gpu = launcher.streams.pool.stream.gpu;
+    let generated = Vec::from_iter(tasks.iter().map(|task| generate(task, gpu.chip())));
+    let sources = Vec::from_iter(generated.iter().flatten().flatten().map(|kernel| kernel.source.as_str()));
     let needs_library = tasks.iter().any(|task| calls_library(task));
     if !sources.iter().all(|source| modules::is_loaded(gpu, source)) {
         let later = upcoming();
-        let later_kernels = Vec::from_iter(later.iter().flat_map(generate).flatten());
+        let later_kernels = Vec::from_iter(later.iter().flat_map(|task| generate(task, gpu.chip())).flatten());
         let all = sources.iter().copied().chain(later_kernels.iter().map(|kernel| kernel.source.as_str()));
         // Whatever fails here fails again where it is needed, and is reported there.
         _ = memory::leave_room_for_driver(gpu);
@@ -101,6 +102,9 @@ fn program(
         match call.primitive {
             Primitive::Matmul => return Ok(Box::new(BlasProduct::new(launcher.clone(), &call.matmul(), footprint)?)),
             Primitive::Fft(fft) => return crate::fft::program(fft, call, launcher, footprint),
+            Primitive::Convolution(convolution) => {
+                return crate::convolution::program(convolution, call, launcher, task.cost(device), footprint);
+            }
             Primitive::Custom(custom) => {
                 let blamed = |function: Result<_>| function.map_err(|error| crate::custom::blame(custom, error));
                 functions = functions.into_iter().map(blamed).collect();

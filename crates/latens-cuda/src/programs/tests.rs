@@ -11,8 +11,10 @@ use latens_ir::{Axes, DType, Layout, MapOp, Primitive, ReduceOp};
 use latens_plan::{Demand, Graph, NewOp, OpKind, Operand, Options, ValueId, plan};
 use parking_lot::Mutex;
 
+use crate::driver::Chip;
 use crate::nvrtc;
 
+const H100: Chip = Chip { architecture: 90, multiprocessors: 132 };
 const DEVICE: Properties = Properties {
     capacity: 1 << 36,
     streams: 1,
@@ -21,6 +23,7 @@ const DEVICE: Properties = Properties {
     flops_per_ns: 25_000.0,
     half_product_speedup: 14.0,
     launch: 2000.0,
+    max_kept_row: 1 << 17,
 };
 
 #[derive(Default)]
@@ -56,7 +59,7 @@ impl Program {
 
     fn sources(self) -> Vec<String> {
         let tasks = plan(&self.0, &Options::default(), &DEVICE).steps.into_iter().filter_map(|step| step.task);
-        tasks.flat_map(|task| super::generate(&task).unwrap()).map(|kernel| kernel.source).collect()
+        tasks.flat_map(|task| super::generate(&task, H100).unwrap()).map(|kernel| kernel.source).collect()
     }
 }
 
@@ -121,9 +124,10 @@ fn random(dtype: DType, shape: [usize; 2]) -> Program {
 }
 
 /// Scatters of integers and of floats: within a block, into few bins, and into many.
-fn scatters() -> [Task; 5] {
+fn scatters() -> [Task; 7] {
     let scatter = |dtype, index: &[usize], terms: &[usize], bins| {
-        let primitive = Primitive::ScatterSum { axis: 0, bins };
+        let op = if matches!(dtype, DType::U32 | DType::U64) { ReduceOp::Max } else { ReduceOp::Sum };
+        let primitive = Primitive::Scatter { op, axis: 0, bins };
         let index_dtype = if dtype == DType::F32 { DType::I64 } else { DType::I32 };
         let operands = [(Layout::contiguous(index), index_dtype), (Layout::contiguous(terms), dtype)];
         let results = primitive.results(dtype, &[index, terms], None).unwrap();
@@ -131,6 +135,8 @@ fn scatters() -> [Task; 5] {
     };
     [
         scatter(DType::F32, &[100, 1], &[100, 3], 10),
+        scatter(DType::U32, &[100], &[100], 10),
+        scatter(DType::U64, &[1 << 20], &[1 << 20], 10),
         scatter(DType::I64, &[100, 3], &[1, 1], 10),
         scatter(DType::I32, &[1 << 20], &[1 << 20], 1000),
         scatter(DType::F32, &[1 << 20], &[1 << 20], 1000),
@@ -150,6 +156,7 @@ fn every_kind_of_kernel_compiles() {
         [2, 3, 4095],
         [2, 3000, 50],
         [70_000, 3, 9000],
+        [4, 4, 100_001],
         [4, 1 << 15, 1 << 16],
     ];
     let mut dtypes =
@@ -169,6 +176,12 @@ fn every_kind_of_kernel_compiles() {
         &[(matrix, Some(&Layout::contiguous(&[100, 200]).permute(&[1, 0])))],
     );
     programs.push(transposed);
+    let mut side_by_side = Program::default();
+    for (shape, axis) in [([5, 7], 1), ([3000, 40], 0), ([2, 30_000], 1), ([2, 40_000], 1)] {
+        let table = side_by_side.input(DType::F64, &shape);
+        side_by_side.apply(reduction(ReduceOp::Norm, &[axis]), DType::F64, &[(table, None)]);
+    }
+    programs.push(side_by_side);
     programs.extend(
         [[1, 1], [6, 7], [6, 9000]]
             .into_iter()
@@ -206,10 +219,13 @@ fn every_kind_of_kernel_compiles() {
         tasks
             .extend([Structure::Full, Structure::Lower, Structure::Upper].map(|part| tiny(TinyMethod::Solve(part), 2)));
     }
-    sources.extend(tasks.iter().flat_map(|task| super::generate(task).unwrap()).map(|kernel| kernel.source));
+    sources.extend(tasks.iter().flat_map(|task| super::generate(task, H100).unwrap()).map(|kernel| kernel.source));
     for mark in [
         "= fold_down",
         "= fold_warps",
+        "Cluster<2,",
+        "Cluster<8,",
+        "own = words;",
         "if (!is_last_block",
         "typedef u64 Count",
         "load_pack<4>",
@@ -223,7 +239,8 @@ fn every_kind_of_kernel_compiles() {
         assert!(sources.iter().any(|source| source.contains(mark)), "no kernel has `{mark}`");
     }
     // The oldest architecture differs only in scalar ops, which the widest kernels hold.
-    let oldest = sources.iter().filter(|source| source.matches("= op_").count() > 12).map(|source| (source, 75));
+    let is_wide = |source: &&String| source.matches("= op_").count() > 12 && !source.contains("Cluster<");
+    let oldest = sources.iter().filter(is_wide).map(|source| (source, 75));
     let queue = Mutex::new(sources.iter().map(|source| (source, 90)).chain(oldest));
     let compile_all = || {
         for (source, architecture) in std::iter::from_fn(|| queue.lock().next()) {

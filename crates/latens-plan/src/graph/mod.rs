@@ -20,7 +20,7 @@ pub(crate) use self::op::{Arg, ShapeId, ViewId};
 pub use self::op::{Demand, NewOp, OffsetId, Op, OpKind, Operand, ScalarId, ValueId};
 
 /// A graph less its sizes, offsets and scalars.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Structure {
     /// Each after its operands.
     ops: Vec<Op>,
@@ -223,6 +223,18 @@ impl Graph {
         self.readers.clear();
     }
 
+    /// Becomes a copy of `other`, in its own memory. A copy numbers no further values.
+    pub fn copy_from(&mut self, other: &Graph) {
+        self.clear();
+        self.structure.ops.extend_from_slice(&other.structure.ops);
+        self.structure.args.extend_from_slice(&other.structure.args);
+        self.structure.literals.extend_from_slice(&other.structure.literals);
+        self.sizes.shapes.clone_from(&other.sizes.shapes);
+        self.sizes.views.clone_from(&other.sizes.views);
+        self.scalars.extend_from_slice(&other.scalars);
+        self.offsets.extend_from_slice(&other.offsets);
+    }
+
     /// Appends an op. Its value starts [`Demand::Unseen`].
     #[inline]
     pub fn push(&mut self, op: NewOp) -> ValueId {
@@ -319,6 +331,19 @@ impl Sizes {
         let known = self.views.get_index_of(&ViewKey(shape, strides));
         let new = || self.views.insert_full(View { shape: shape.clone(), strides: strides.clone() }).0;
         ViewId::new(known.unwrap_or_else(new))
+    }
+}
+
+/// Every window is hashed, so this takes a word for each item: what tells most structures apart.
+impl Hash for Structure {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for op in &self.ops {
+            let map = if let OpKind::Primitive(Primitive::Map(map)) = op.kind { map as u64 + 1 } else { 0 };
+            state.write_u64((op.shape.index() as u64) << 32 | map << 16 | (op.dtype as u64) << 8 | op.demand as u64);
+        }
+        for arg in &self.args {
+            state.write_usize(arg.value().map_or(usize::MAX, ValueId::index));
+        }
     }
 }
 

@@ -40,7 +40,7 @@ pub struct Cone {
 }
 
 /// That of each map and short sum.
-pub fn cones(graph: &Graph, kinds: &[Kind]) -> Vec<Cone> {
+pub fn cones(graph: &Graph, kinds: &[Kind], device: &Properties) -> Vec<Cone> {
     let mut is_overwritten = vec![false; graph.len()];
     for value in graph.values().filter(|value| kinds[value.index()] == Kind::Opaque) {
         if let Some(base) = base_of(graph, value).filter(|_| !update::is_large(graph, value)) {
@@ -61,8 +61,8 @@ pub fn cones(graph: &Graph, kinds: &[Kind]) -> Vec<Cone> {
             let is_in_place = || is_whole(&graph.layout(arg), graph.shape(read));
             let is_as_large = numel(graph.shape(read)) >= numel(graph.shape(value));
             let is_made = graph.op(read).kind != OpKind::Input;
-            cone.is_anchored |=
-                is_overwritten[read.index()] || (kinds[read.index()] == Kind::Reduction && can_keep_rows(graph, read));
+            cone.is_anchored |= is_overwritten[read.index()]
+                || (kinds[read.index()] == Kind::Reduction && can_keep_rows(graph, read, device));
             match kinds[read.index()] {
                 Kind::Map | Kind::ShortSum if is_private(graph, read) && is_as_large && is_in_place() => {
                     cone.inner.push(read);
@@ -81,9 +81,9 @@ pub fn cones(graph: &Graph, kinds: &[Kind]) -> Vec<Cone> {
     cones
 }
 
-fn can_keep_rows(graph: &Graph, reduction: ValueId) -> bool {
+fn can_keep_rows(graph: &Graph, reduction: ValueId, device: &Properties) -> bool {
     let folded = folded_axes(graph, reduction).expect("it is a reduction");
-    Domain::reduction(graph.arg_shape(graph.args(reduction)[0]), folded).can_keep_rows()
+    Domain::reduction(graph.arg_shape(graph.args(reduction)[0]), folded).can_keep_rows(device.max_kept_row)
 }
 
 impl Cone {

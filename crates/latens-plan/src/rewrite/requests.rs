@@ -77,7 +77,7 @@ impl<'a> Analysis<'a> {
         let mut analysis = Analysis {
             graph,
             device,
-            cones: cones(graph, &kinds),
+            cones: cones(graph, &kinds, device),
             kinds,
             fates: vec![Fate::Dropped; graph.len()],
             pieces: HashMap::default(),

@@ -20,6 +20,7 @@ const DEVICE: Properties = Properties {
     flops_per_ns: 1e6,
     half_product_speedup: 1.0,
     launch: 2000.0,
+    max_kept_row: 1 << 13,
 };
 
 /// Each choice is a kind of op, two operands, and a demand.

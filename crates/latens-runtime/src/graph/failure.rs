@@ -182,8 +182,10 @@ impl Taint {
 
     pub fn join(&self, other: &Taint) -> Taint {
         match (&self.0, &other.0) {
-            (Some(a), Some(b)) if !Arc::ptr_eq(a, b) => Self::of(a.iter().chain(b.iter())),
-            (Some(_), _) => self.clone(),
+            (Some(a), Some(b)) if Arc::ptr_eq(a, b) || includes(a, b) => self.clone(),
+            (Some(a), Some(b)) if includes(b, a) => other.clone(),
+            (Some(a), Some(b)) => Self::of(a.iter().chain(b.iter())),
+            (Some(_), None) => self.clone(),
             (None, _) => other.clone(),
         }
     }
@@ -220,4 +222,10 @@ impl Taint {
         checks.truncate(checks.iter().position(|check| check.has_failed()).map_or(usize::MAX, |at| at + 1));
         Taint((!checks.is_empty()).then(|| Arc::new(checks)))
     }
+}
+
+/// Whether `all` has each of `some`. Both are in order.
+fn includes(all: &[Arc<Check>], some: &[Arc<Check>]) -> bool {
+    let mut rest = all.iter();
+    some.len() <= all.len() && some.iter().all(|check| rest.any(|other| Arc::ptr_eq(check, other)))
 }

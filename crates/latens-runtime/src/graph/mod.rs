@@ -14,5 +14,5 @@ pub use self::lineage::{Recipe, RecipeOp, missing_ancestors, release_sources};
 pub use self::node::{Node, Residence, State, Upload};
 pub use self::rebuild::{Missing, Splices};
 pub use self::storage::{Ledger, Storage};
-pub use self::uses::{Handle, Hold};
+pub use self::uses::{Handle, Hold, SpareNodes};
 pub use self::window::{NodeOperand, Window};

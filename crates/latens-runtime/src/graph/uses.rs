@@ -3,6 +3,7 @@
 //! A [`Handle`] is a user's reference, and a [`Hold`] is a window's. A recipe has a plain `Arc`, which keeps the node
 //! but not its storage.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -142,6 +143,39 @@ impl<const UNIT: u64> Reference<UNIT> {
     pub fn new(mut node: Node) -> Self {
         *node.uses.get_mut() = UNIT;
         Self(Arc::new(node))
+    }
+}
+
+/// The memory of nodes that were made and let go within one window. A window frees them all at once, which is the
+/// slow case of the system's allocator.
+#[derive(Default)]
+pub struct SpareNodes(Vec<Arc<Node>>);
+
+impl SpareNodes {
+    /// About what a window has.
+    const CAPACITY: usize = 1024;
+
+    /// Lets go of a node that has never had storage.
+    #[inline]
+    pub fn put(&mut self, hold: Hold) {
+        if Arc::strong_count(&hold) == 1 && Arc::weak_count(&hold) == 0 && self.0.len() < Self::CAPACITY {
+            // SAFETY: the hold is not dropped. Its count goes with the rest of the node, when that is written over.
+            self.0.push(unsafe { std::ptr::read(&ManuallyDrop::new(hold).0) });
+        }
+    }
+
+    /// The first handle and the first hold of `node`.
+    #[inline]
+    pub fn share(&mut self, mut node: Node) -> (Handle, Hold) {
+        *node.uses.get_mut() = HANDLE + HOLD;
+        let node = match self.0.pop() {
+            Some(mut spare) => {
+                *Arc::get_mut(&mut spare).expect("nothing else refers to it") = node;
+                spare
+            }
+            None => Arc::new(node),
+        };
+        (Reference(node.clone()), Reference(node))
     }
 }
 

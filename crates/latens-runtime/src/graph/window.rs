@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::failure::Check;
 use super::node::{Node, Residence};
-use super::uses::Hold;
+use super::uses::{Hold, SpareNodes};
 
 /// An operand that names its node.
 pub type NodeOperand<'a> = Operand<&'a Arc<Node>, &'a Layout>;
@@ -231,7 +231,7 @@ impl Window {
     }
 
     /// Samples the handles, once, and lets go of the results that nobody can see.
-    pub fn sample_handles(&mut self, keeps_recipes: bool) {
+    pub fn sample_handles(&mut self, keeps_recipes: bool, spare: &mut SpareNodes) {
         for value in self.graph.values() {
             let Some(uses) = self.node(value).map(|node| node.uses()) else { continue };
             let op = *self.graph.op(value);
@@ -240,7 +240,7 @@ impl Window {
             if uses.holds() > 1 && is_made_here {
                 self.graph.set_demand(value, Demand::Written);
             } else if !uses.has_handles() {
-                self.nodes[value.index()].take_if(|_| is_made_here);
+                self.nodes[value.index()].take_if(|_| is_made_here).into_iter().for_each(|hold| spare.put(hold));
             } else if !(keeps_recipes && uses.is_dropped()) {
                 self.graph.set_demand(value, op.demand.max(Demand::Held));
             }

@@ -1,7 +1,7 @@
 //! Applies a primitive: checks its shapes, then computes it on the host or records it.
 
 use latens_cpu::{HOST_ELEMENTS, HostLanes};
-use latens_ir::layout::numel;
+use latens_ir::layout::{broadcast_shapes, numel};
 use latens_ir::{DType, Error, Layout, MapOp, Primitive, Result};
 use latens_plan::Operand;
 use smallvec::SmallVec;
@@ -151,21 +151,46 @@ impl Value {
         Value::recorded(device, || device.admit().part(source, dtype, shape, scalars, part))
     }
 
+    /// As [`apply`](Self::apply) for a map, in the quick way that suits most: on this value and others of its device that
+    /// broadcast with it. Whatever is unusual gives `None`.
+    pub fn try_map<const N: usize>(&self, op: MapOp, compute: DType, inputs: &[Input; N]) -> Option<Value> {
+        let mut operands = [const { Operand::Literal(0, DType::Bool) }; N];
+        let mut shape = self.seen().filter(|placed| placed.node.known.is_none())?.shape();
+        let mut wider;
+        for (resolved, input) in operands.iter_mut().zip(inputs) {
+            let own;
+            (*resolved, own) = self.plain_operand(*input)?;
+            if !broadcasts(own, shape) {
+                wider = broadcast_shapes(shape, own).ok()?;
+                shape = &wider;
+            }
+        }
+        let device = Some(&self.device).filter(|device| device.async_level() != AsyncLevel::Sync)?;
+        let node = device.admit().map(op, compute, shape, &operands);
+        Some(Value::whole(device, node))
+    }
+
+    /// An operand of a map beside this value, with its shape, if it needs no special care.
+    #[inline(always)]
+    fn plain_operand<'a>(&self, input: Input<'a>) -> Option<(NodeOperand<'a>, &'a [usize])> {
+        match input {
+            Input::Scalar(bits, dtype) => Some((Operand::Scalar(bits, dtype), &[])),
+            Input::Literal(bits, dtype) => Some((Operand::Literal(bits, dtype), &[])),
+            Input::Value(value) => {
+                let placed = value.seen().filter(|_| value.device == self.device && !value.is_shaped_by_data())?;
+                Some((operand(placed, true), placed.shape()))
+            }
+            Input::View(..) => None,
+        }
+    }
+
     /// Makes this the result of `op` on itself and `other`, if that can be recorded with no new node: a
     /// chain of ops on a temporary then allocates nothing. `op` must work in this dtype, and give it.
     #[inline]
     pub fn try_update(&mut self, op: MapOp, other: Input, is_first: bool) -> bool {
         let Source::Placed(Placed { node, view: None }) = &self.source else { return false };
-        let other = match other {
-            Input::Scalar(bits, dtype) => Operand::Scalar(bits, dtype),
-            Input::Literal(bits, dtype) => Operand::Literal(bits, dtype),
-            Input::Value(value) => match value.seen().filter(|_| value.device == self.device) {
-                Some(placed) if node.shape.ends_with(placed.shape()) && !value.is_shaped_by_data() => {
-                    operand(placed, true)
-                }
-                _ => return false,
-            },
-            Input::View(..) => return false,
+        let Some((other, _)) = self.plain_operand(other).filter(|(_, shape)| broadcasts(shape, &node.shape)) else {
+            return false;
         };
         let own = Operand::Value(&**node, None);
         node.is_unshared()
@@ -177,6 +202,13 @@ impl Value {
     pub fn copy(&self) -> Result<Value> {
         Value::apply(&self.device, Primitive::Map(MapOp::Copy), self.dtype, &[Input::Value(self)], None, None)
     }
+}
+
+/// Whether `shape` broadcasts to `whole`.
+#[inline]
+fn broadcasts(shape: &[usize], whole: &[usize]) -> bool {
+    shape.len() <= whole.len()
+        && shape.iter().rev().zip(whole.iter().rev()).all(|(len, other)| len == other || *len == 1)
 }
 
 /// With `as_scalar`, a single known element becomes a kernel argument, which saves its upload.

@@ -1,8 +1,10 @@
 //! Where a window closes, when the user has not closed it.
 //!
 //! A cut lets the device start while the caller records on. It also ends fusion, and whatever is held across it gets
-//! written. So a window closes once it has enough in it, and then at the back edge of a loop: little is live there,
-//! and the same windows come again, with their plans.
+//! written. So a window closes only at a [`Seam`], and only once it is due. The worse the seam, the more it must hold.
+//!
+//! A window is due when it is large, or when it is large beside what the device has had since it was last idle. So an
+//! idle device gets work soon, and windows then grow geometrically.
 //!
 //! The rule sees only what is recorded, never a clock or the state of the device.
 
@@ -19,15 +21,23 @@ const MAX_UPLOAD_BYTES: usize = 16 << 20;
 const DUE_WORK: Nanos = 1e6;
 /// One that shares the host's cores gains less from an early start.
 const DUE_WORK_ON_HOST: Nanos = 8e6;
-/// After a read the device is idle, so a window is due with this many ops. The number doubles with each cut.
-const FIRST_RAMP_OPS: usize = 32;
-/// Such a short window must still hold the work of this many launches.
-const RAMP_LAUNCHES: f64 = 8.0;
-/// It must also keep the device busy while as many ops again are recorded, each in about this time.
+/// About what it takes to record an op. A short window must keep the device busy while as many again are recorded.
 const RECORDING_TIME: Nanos = 200.0;
 
-/// An idle device gets the first op that takes it this many launches at once. That is about what a hand-over takes.
-const EARLY_LAUNCHES: f64 = 3.0;
+/// A kind of place at which a window can close.
+struct Seam {
+    /// A window is large there with this many times [`DUE_OPS`], or times the work that is due.
+    large: f64,
+    /// A short one must have this many times the ops that the device has had since it was idle.
+    growth: f64,
+    /// It must also hold the work of this many launches, which pays for its hand-over.
+    launches: f64,
+}
+
+/// The back edge of the outermost loop. Little is live there, and the same windows come again, with their plans.
+const OUTER_EDGE: Seam = Seam { large: 1.0, growth: 0.5, launches: 8.0 };
+/// That of an inner loop, or the end of a kernel. Either lies within a round, and leaves a rest that needs a plan too.
+const WITHIN_ROUND: Seam = Seam { large: 2.0, growth: 16.0, launches: 3.0 };
 
 /// A place in the user's code.
 pub type Line = usize;
@@ -75,10 +85,8 @@ pub struct Cuts {
     launch: Nanos,
     /// Whether the device gains from short windows when it is idle.
     runs_beside_host: bool,
-    /// Whether it has had no work since the last read.
-    is_idle: bool,
-    /// The ops at which a short window is due, until the ramp has ended.
-    ramp_ops: Option<usize>,
+    /// The ops that it has had since it was last idle. Infinite if there is no such time.
+    handed: f64,
     window: Tally,
     /// What has been recorded since the last cut at the outer loop's edge. Counting from there, and not from the last
     /// cut, brings the cuts inside a long body to the same places in every round.
@@ -98,8 +106,7 @@ impl Cuts {
             due_work: if device.runs_beside_host { DUE_WORK } else { DUE_WORK_ON_HOST },
             launch: device.launch,
             runs_beside_host: device.runs_beside_host,
-            is_idle: false,
-            ramp_ops: None,
+            handed: f64::INFINITY,
             window: Tally::default(),
             round: Tally::default(),
             lines: HashMap::default(),
@@ -123,7 +130,6 @@ impl Cuts {
         if closes {
             if is_outer_edge {
                 self.round = Tally::default();
-                self.ramp_ops = self.ramp_ops.map(|ops| 2 * ops).filter(|&ops| ops < DUE_OPS);
             }
             self.next_window();
         }
@@ -143,9 +149,9 @@ impl Cuts {
             tally.upload_bytes += entry.upload_bytes;
         }
         let is_full = self.window.ops >= MAX_OPS || self.window.upload_bytes >= MAX_UPLOAD_BYTES;
-        let is_overdue = self.window.time >= 2.0 * self.due_work;
-        let starts_device = self.is_idle && entry.time >= EARLY_LAUNCHES * self.launch;
-        let closes = is_full || (entry.ends_kernel && (is_overdue || starts_device));
+        // Where the kernels of a window end changes with its sizes. So only the op's own work counts, and its ops do not.
+        let is_due = || self.is_due(&WITHIN_ROUND, &Tally { unfused_time: entry.time, ..self.window }, false);
+        let closes = is_full || (entry.ends_kernel && is_due());
         if closes {
             self.next_window();
         }
@@ -158,12 +164,11 @@ impl Cuts {
         self.round = Tally::default();
         self.lines.clear();
         self.outer = LoopEnd::default();
-        self.is_idle = will_idle && self.runs_beside_host;
-        self.ramp_ops = self.is_idle.then_some(FIRST_RAMP_OPS);
+        self.handed = if will_idle && self.runs_beside_host { 0.0 } else { f64::INFINITY };
     }
 
     fn next_window(&mut self) {
-        self.is_idle = false;
+        self.handed += self.window.ops as f64;
         self.window = Tally::default();
         self.number = self.number.wrapping_add(1);
         self.inner = LoopEnd::default();
@@ -171,21 +176,23 @@ impl Cuts {
 
     #[inline]
     fn is_outer_edge(&self, next: Line) -> bool {
-        self.outer.is_reached && self.is_due(&self.round) && self.lines.contains_key(&next)
+        self.outer.is_reached && self.is_due(&OUTER_EDGE, &self.round, true) && self.lines.contains_key(&next)
     }
 
     /// An inner loop's edge will do once the outer one is long in coming.
     #[inline]
     fn is_inner_edge(&self, next: Line) -> bool {
-        let is_overdue = || self.window.ops >= 2 * DUE_OPS || self.window.time >= 2.0 * self.due_work;
-        self.inner.is_reached && is_overdue() && self.lines.get(&next) == Some(&self.number)
+        let is_due = || self.is_due(&WITHIN_ROUND, &Tally { unfused_time: 0.0, ..self.window }, true);
+        self.inner.is_reached && is_due() && self.lines.get(&next) == Some(&self.number)
     }
 
+    /// Whether what has been recorded is enough for a cut at a `seam`, which may be a loop's edge.
     #[inline]
-    fn is_due(&self, tally: &Tally) -> bool {
-        let work = f64::max(RAMP_LAUNCHES * self.launch, tally.ops as f64 * RECORDING_TIME);
-        let feeds_device = self.ramp_ops.is_some_and(|ops| tally.ops >= ops && tally.unfused_time >= work);
-        tally.ops >= DUE_OPS || tally.time >= self.due_work || feeds_device
+    fn is_due(&self, seam: &Seam, tally: &Tally, is_edge: bool) -> bool {
+        let ops = tally.ops as f64;
+        let is_large = tally.time >= seam.large * self.due_work || (is_edge && ops >= seam.large * DUE_OPS as f64);
+        let pays = tally.unfused_time >= f64::max(seam.launches * self.launch, ops * RECORDING_TIME);
+        is_large || (pays && ops >= seam.growth * self.handed)
     }
 }
 
@@ -201,6 +208,7 @@ mod tests {
         flops_per_ns: 20_000.0,
         half_product_speedup: 16.0,
         launch: 2000.0,
+        max_kept_row: 1 << 13,
     };
     const CPU: Properties = Properties { runs_beside_host: false, ..GPU };
     const MAP: Entry = Entry { time: 1.0, ends_kernel: false, upload_bytes: 0 };
@@ -268,7 +276,8 @@ mod tests {
             rounds(&Vec::from_iter(1..=20), 30).into_iter().map(|line| (line, if line == 3 { product } else { MAP }))
         };
         let lens = |device| Vec::from_iter(windows(device, layers()).iter().map(Vec::len));
-        assert_eq!(lens(&GPU), [3, 37, 80, 140, 260, 80]);
+        // Once the loop is found, a window has the fewest whole rounds that make half of what came before it.
+        assert_eq!(lens(&GPU), [3, 37, 20, 40, 60, 80, 120, 180, 60]);
         assert_eq!(lens(&CPU), [600]);
     }
 

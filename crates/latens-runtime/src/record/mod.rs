@@ -7,6 +7,7 @@ mod deferred;
 mod device;
 mod exchange;
 mod futures;
+mod history;
 mod job;
 mod lending;
 mod pressure;

@@ -285,6 +285,7 @@ impl Arrival {
         let bytes = numel(&self.shape) * self.dtype.size();
         let refused = |()| -> Error { err!(OutOfMemory, "the host has no room for a copy of {bytes} bytes") };
         let mut out = bytemuck::allocation::try_zeroed_vec(bytes / size_of::<T>()).map_err(refused)?;
+        latens_ir::host_copy::ask_for_huge_pages(&mut out);
         self.copy_to(bytemuck::cast_slice_mut(&mut out)).map(|()| out)
     }
 

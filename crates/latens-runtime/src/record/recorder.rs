@@ -16,13 +16,14 @@ use super::cuts::{Cuts, Entry, Line};
 use super::deferred::Deferred;
 use super::device::Shared;
 use super::exchange::Exchange;
+use super::history::History;
 use super::job::{Job, MemoryPolicy, Submission, SyncReply};
 use super::pressure::Pressure;
 use super::readback::Read;
 use super::recent::{Recent, is_worth_remembering};
 use super::transfer::{Target, Transfer};
 use crate::call;
-use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, Residence, Window};
+use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, Residence, SpareNodes, Window};
 use crate::trace::{self, Label};
 
 /// Even an empty window takes memory in the queue: as much as this many ops.
@@ -58,6 +59,10 @@ pub struct Recorder {
     upload_bytes: usize,
     cuts: Cuts,
     recent: Recent,
+    pub history: History,
+    spare_nodes: SpareNodes,
+    /// The dtype and the elements of the latest map, and its entry.
+    last_map: ((DType, usize), Entry),
     /// When and where the open window began, if there is a trace.
     began: Option<(Instant, &'static Location<'static>)>,
     pub recorded: u64,
@@ -74,6 +79,9 @@ impl Recorder {
             upload_bytes: 0,
             cuts: Cuts::new(&shared.properties),
             recent: Recent::default(),
+            history: History::default(),
+            spare_nodes: SpareNodes::default(),
+            last_map: ((DType::Bool, 0), Entry::default()),
             began: None,
             recorded: 0,
         }
@@ -131,6 +139,28 @@ impl Recorder {
         results
     }
 
+    /// The same for a map with no guard, which most ops are.
+    #[inline]
+    pub fn map<const N: usize>(
+        &mut self,
+        op: MapOp,
+        compute: DType,
+        shape: &[usize],
+        operands: &[NodeOperand; N],
+    ) -> Handle {
+        let site = self.begin_entry();
+        let primitive = Primitive::Map(op);
+        let dtype = op.result_dtype(compute);
+        let operands = self.resolve_array(operands, site);
+        let new = NewOp { compute, ..NewOp::new(OpKind::Primitive(primitive), dtype, shape, &operands) };
+        let before = self.open.window.len();
+        let value = self.number(new, site);
+        let handle = self.handle(value, shape, dtype);
+        let entry = if value.index() >= before { self.map_entry(compute, shape) } else { Entry::default() };
+        self.end_entry(entry);
+        handle
+    }
+
     /// Records a map whose result is to be `node`, one of its operands, if the caller's is the only handle to that and
     /// this window makes it. The old value is then just a step on the way.
     #[inline]
@@ -142,8 +172,7 @@ impl Recorder {
             return false;
         };
         let primitive = Primitive::Map(op);
-        let operands =
-            operands.each_ref().map(|operand| operand.rename(|node| self.value_of(node, site), |view| *view));
+        let operands = self.resolve_array(operands, site);
         let new = NewOp::new(OpKind::Primitive(primitive), node.dtype, &node.shape, &operands);
         if self.open.window.graph.find_repeat(&new).is_some() {
             return false;
@@ -152,8 +181,8 @@ impl Recorder {
         let new = self.open.window.push(new, site);
         self.open.window.nodes.swap(old.index(), new.index());
         node.origin.store(new.index() as u16, Relaxed);
-        let cost = primitive.cost(node.dtype, &[], &node.shape, &self.shared.properties);
-        self.end_entry(self.entry(primitive, cost));
+        let entry = self.map_entry(node.dtype, &node.shape);
+        self.end_entry(entry);
         true
     }
 
@@ -225,6 +254,7 @@ impl Recorder {
             self.submit(false);
         } else {
             self.recent.clear();
+            self.history.clear();
         }
     }
 
@@ -239,6 +269,19 @@ impl Recorder {
         let mut resolved = Operands::new();
         for operand in operands {
             resolved.push(operand.rename(|node| self.value_of(node, site), |view| *view));
+        }
+        resolved
+    }
+
+    #[inline(always)]
+    fn resolve_array<'a, const N: usize>(
+        &mut self,
+        operands: &'a [NodeOperand<'a>; N],
+        site: Site,
+    ) -> [Operand<ValueId, &'a Layout>; N] {
+        let mut resolved = [const { Operand::Literal(0, DType::Bool) }; N];
+        for (resolved, operand) in resolved.iter_mut().zip(operands) {
+            *resolved = operand.rename(|node| self.value_of(node, site), |view| *view);
         }
         resolved
     }
@@ -279,16 +322,16 @@ impl Recorder {
     }
 
     #[inline]
-    fn handle(&mut self, value: ValueId, shape: &Dims, dtype: DType) -> Handle {
+    fn handle(&mut self, value: ValueId, shape: &[usize], dtype: DType) -> Handle {
         let slot = &mut self.open.window.nodes[value.index()];
         if let Some(node) = slot {
             node.mark_used();
             return Handle::to(node);
         }
-        let mut node = Node::new(shape.clone(), dtype, Residence::Recorded);
+        let mut node = Node::new(Dims::from_slice(shape), dtype, Residence::Recorded);
         *node.origin.get_mut() = value.index() as u16;
-        let handle = Handle::new(node);
-        *slot = Some(Hold::to(&handle));
+        let (handle, hold) = self.spare_nodes.share(node);
+        *slot = Some(hold);
         handle
     }
 
@@ -302,6 +345,17 @@ impl Recorder {
     #[inline]
     fn entry(&self, primitive: Primitive, cost: Cost) -> Entry {
         Entry { time: self.shared.properties.time(cost), ends_kernel: primitive.ends_kernel(), upload_bytes: 0 }
+    }
+
+    /// A map's cost follows from its bytes, and most maps have as many as the one before.
+    #[inline]
+    fn map_entry(&mut self, compute: DType, shape: &[usize]) -> Entry {
+        let size = (compute, numel(shape));
+        if size != self.last_map.0 {
+            let map = Primitive::Map(MapOp::Copy);
+            self.last_map = (size, self.entry(map, map.cost(compute, &[], shape, &self.shared.properties)));
+        }
+        self.last_map.1
     }
 
     #[inline]
@@ -337,17 +391,21 @@ impl Recorder {
     /// Closes the window at a place that the user did not choose.
     fn cut(&mut self) {
         self.recent.carry_over(&self.open.window);
-        self.send();
+        let closed = self.take_window();
+        self.history.note(&closed.window);
+        self.send_job(Job::Submission(closed));
     }
 
     /// Closes the window where the user did. If the caller `will_wait`, the device runs out of work.
     fn submit(&mut self, will_wait: bool) {
         self.recent.clear();
         self.cuts.restart(will_wait);
-        self.send();
+        let closed = self.take_window();
+        self.send_job(Job::Submission(closed));
+        self.history.clear();
     }
 
-    fn send(&mut self) {
+    fn take_window(&mut self) -> Submission {
         let entries = std::mem::take(&mut self.entries);
         let upload_bytes = std::mem::take(&mut self.upload_bytes);
         if let Some((start, location)) = self.began.take() {
@@ -356,10 +414,10 @@ impl Recorder {
         }
         let next = Submission::new(self.open.policy, self.shared.spare_windows.take());
         let mut closed = std::mem::replace(&mut self.open, next);
-        closed.window.sample_handles(closed.policy.keeps_recipes);
+        closed.window.sample_handles(closed.policy.keeps_recipes, &mut self.spare_nodes);
         closed.charge =
             self.pressure.as_ref().map(|pressure| pressure.charge(entries + EMPTY_WINDOW_OPS, upload_bytes));
-        self.send_job(Job::Submission(closed));
+        closed
     }
 }
 

@@ -230,6 +230,12 @@ impl Value {
         self.placed().map(Placed::full_layout)
     }
 
+    /// The same, if it is known to be other than the whole node's.
+    #[inline]
+    pub fn view_layout(&self) -> Option<&Layout> {
+        self.seen()?.layout()
+    }
+
     /// Whether it is all of its node, in row-major order.
     pub fn fills_node(&self) -> Result<bool> {
         let Placed { node, view } = self.placed()?;

@@ -113,16 +113,24 @@ pub fn fail_dependents(window: &mut Window) {
 /// Passes taints along a window, and skips the ops that fail by them. `visit` may add to that of each op's operands.
 fn spread(window: &mut Window, mut visit: impl FnMut(&mut Window, ValueId, &mut Taint)) {
     let mut taints = Vec::<Taint>::with_capacity(window.len());
+    let mut is_skipped = vec![false; window.len()];
     for value in window.graph.values() {
         let mut taint = window.needs(value).fold(Taint::default(), |taint, need| taint.join(&taints[need.index()]));
         visit(window, value, &mut taint);
+        let op = window.graph.op(value);
+        // A taint can be long, so it is searched for a failure only where one can come in.
+        let mut may_add_failure = op.guard.is_some() || op.kind == OpKind::Check;
         if let Some(node) = window.node(value) {
             let mut state = node.state.lock();
-            state.taint = state.taint.join(&taint).pruned();
-            taint = state.taint.clone();
+            if !state.taint.is_clean() {
+                may_add_failure = true;
+                taint = state.taint.join(&taint).pruned();
+            }
+            state.taint = taint.clone();
         }
-        // A failure stays, and the readers' taints hold this one or an earlier, so they go too.
-        if taint.failure().is_some() {
+        is_skipped[value.index()] =
+            window.needs(value).any(|need| is_skipped[need.index()]) || (may_add_failure && taint.failure().is_some());
+        if is_skipped[value.index()] {
             window.graph.skip(value);
         }
         taints.push(taint);

@@ -16,5 +16,5 @@ pub use element::{Element, Operand, Scalar};
 pub use lists::{Shifts, Tensors};
 pub use shape::NewShape;
 pub(crate) use shape::{ShapeSource, resolve_shape};
-pub(crate) use slice::select_region;
 pub use slice::{Ends, SliceIndex, SliceItem, SliceRange};
+pub(crate) use slice::{select_layout, select_region};

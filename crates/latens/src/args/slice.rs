@@ -2,8 +2,9 @@
 
 use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
-use latens_ir::layout::check_shape;
-use latens_ir::{Dims, Result, ensure};
+use latens_ir::layout::{MAX_ELEMENTS, MAX_RANK, check_shape};
+use latens_ir::{Dims, Layout, Result, Strides, ensure};
+use smallvec::SmallVec;
 
 use super::Axis;
 use crate::record::{Region, Span};
@@ -158,9 +159,56 @@ ranges! {
     RangeToInclusive<A> where A: |range| None, at(range.end), true;
 }
 
+/// What a slice does next.
+enum Pick {
+    NewAxis,
+    /// It takes these indices of the next axis.
+    Range(Span),
+    /// It takes this index of the next axis, which goes.
+    Index(usize),
+}
+
 /// The region of `shape` that `items` describe, and its shape once axes have gone and come.
 pub fn select_region(shape: &[usize], items: &[SliceItem]) -> Result<(Region, Dims)> {
-    let ellipses = items.iter().filter(|item| **item == SliceItem::Ellipsis).count();
+    let mut region = Region(SmallVec::new());
+    let mut lens = Dims::new();
+    for_each_pick(shape, items, |pick| match pick {
+        Pick::NewAxis => lens.push(1),
+        Pick::Index(index) => region.0.push(Span::from(index, 1)),
+        Pick::Range(span) => {
+            region.0.push(span);
+            lens.push(span.len);
+        }
+    })?;
+    check_shape(&lens).map(|()| (region, lens))
+}
+
+/// The same as one view of `layout`.
+pub fn select_layout(layout: &Layout, items: &[SliceItem]) -> Result<Layout> {
+    let mut view = Layout { shape: Dims::new(), strides: Strides::new(), offset: layout.offset };
+    let mut strides = layout.strides.iter().copied();
+    for_each_pick(&layout.shape, items, |pick| {
+        let (span, stays) = match pick {
+            Pick::NewAxis => (Span::from(0, 1), true),
+            Pick::Index(index) => (Span::from(index, 1), false),
+            Pick::Range(span) => (span, true),
+        };
+        let stride = if matches!(pick, Pick::NewAxis) { 0 } else { strides.next().expect("the axes were counted") };
+        view.offset = view.offset.wrapping_add_signed(span.start as isize * stride);
+        if stays {
+            view.shape.push(span.len);
+            view.strides.push(span.step * stride);
+        }
+    })?;
+    if view.shape.len() > MAX_RANK || view.shape.contains(&0) {
+        return check_shape(&view.shape).map(|()| Layout::contiguous(&view.shape));
+    }
+    Ok(view)
+}
+
+#[inline]
+fn for_each_pick(shape: &[usize], items: &[SliceItem], mut visit: impl FnMut(Pick)) -> Result<()> {
+    let ellipses = items.iter().filter(|item| matches!(item, SliceItem::Ellipsis)).count();
     let named = items.iter().filter(|item| matches!(item, SliceItem::Index(_) | SliceItem::Range { .. })).count();
     ensure!(ellipses <= 1, InvalidArgument, "a slice can have only one `...`, not {ellipses}");
     ensure!(
@@ -168,37 +216,50 @@ pub fn select_region(shape: &[usize], items: &[SliceItem]) -> Result<(Region, Di
         Shape,
         "{named} indices are too many for shape {shape:?}; give at most one for each axis"
     );
-    let (mut axis, mut region, mut lens) = (0, Region::whole(shape), Dims::new());
-    for item in items.iter().chain((ellipses == 0).then_some(&SliceItem::Ellipsis)) {
-        let len = shape.get(axis).map_or(0, |&len| len as i128);
-        let from_start = |index: i128| if index < 0 { index + len } else { index };
+    let mut axis = 0;
+    for item in items {
         match *item {
-            SliceItem::NewAxis => lens.push(1),
+            SliceItem::NewAxis => visit(Pick::NewAxis),
             SliceItem::Ellipsis => {
-                lens.extend_from_slice(&shape[axis..][..shape.len() - named]);
+                shape[axis..][..shape.len() - named].iter().for_each(|&len| visit(Pick::Range(Span::from(0, len))));
                 axis += shape.len() - named;
             }
             SliceItem::Index(index) => {
+                let len = shape[axis] as i128;
                 ensure!(
                     (-len..len).contains(&index),
                     Index,
                     "index {index} is out of range for axis {axis} of length {len}"
                 );
-                (region.0[axis], axis) = (Span::from(from_start(index) as usize, 1), axis + 1);
+                visit(Pick::Index(if index < 0 { index + len } else { index } as usize));
+                axis += 1;
             }
             SliceItem::Range { start, end, inclusive, step } => {
                 ensure!(step != 0, InvalidArgument, "the step of axis {axis} is 0; it must be above or below");
-                let (first, past) = if step > 0 { (0, len) } else { (len - 1, -1) };
-                let clamp = |index: i128| index.clamp(first.min(past), first.max(past));
-                let start = start.map_or(first, |start| clamp(from_start(start)));
-                let end = end.map_or(past, |end| clamp(from_start(end) + i128::from(inclusive) * step.signum()));
-                let count = ((end - start + step - step.signum()) / step).max(0);
-                let (start, step) =
-                    (if count > 0 { start as usize } else { 0 }, if count > 1 { step as isize } else { 1 });
-                lens.push(count as usize);
-                (region.0[axis], axis) = (Span { start, len: count as usize, step }, axis + 1);
+                visit(Pick::Range(span_of(shape[axis], [start, end], inclusive, step)));
+                axis += 1;
             }
         }
     }
-    check_shape(&lens).map(|()| (region, lens))
+    shape[axis..].iter().for_each(|&len| visit(Pick::Range(Span::from(0, len))));
+    Ok(())
+}
+
+/// The indices of an axis of `len` that a range has.
+fn span_of(len: usize, [start, end]: [Option<i128>; 2], inclusive: bool, step: i128) -> Span {
+    // No axis is this long, so larger numbers mean the same.
+    let narrowed = |number: i128| number.clamp(-2 * MAX_ELEMENTS as i128, 2 * MAX_ELEMENTS as i128) as i64;
+    let len = len as i64;
+    let step = narrowed(step);
+    let from_start = |index: i64| if index < 0 { index + len } else { index };
+    let (first, past) = if step > 0 { (0, len) } else { (len - 1, -1) };
+    let clamp = |index: i64| index.clamp(first.min(past), first.max(past));
+    let start = start.map_or(first, |start| clamp(from_start(narrowed(start))));
+    let end = end.map_or(past, |end| clamp(from_start(narrowed(end)) + i64::from(inclusive) * step.signum()));
+    let count = if step == 1 { end - start } else { (end - start + step - step.signum()) / step }.max(0) as usize;
+    Span {
+        start: if count > 0 { start as usize } else { 0 },
+        len: count,
+        step: if count > 1 { step as isize } else { 1 },
+    }
 }

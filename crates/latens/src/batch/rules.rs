@@ -1,5 +1,6 @@
 //! The batching rule of each op: how it is recorded once, on the stacks of all examples.
 
+use latens_ir::convolution::{Convolution, Index, Role};
 use latens_ir::custom::{Custom, Definition};
 use latens_ir::factor::Factor;
 use latens_ir::layout::{broadcast_shapes, numel};
@@ -8,6 +9,7 @@ use latens_ir::{Dims, Primitive, ReduceOp, ensure, err};
 use smallvec::{SmallVec, smallvec};
 
 use super::Batch;
+use crate::nn::channel_last;
 use crate::record::{Apply, Guard, Input, Op, Region, Results, Source, Span, View, with_axis};
 use crate::traced::Transform;
 use crate::{Result, Tensor};
@@ -88,12 +90,13 @@ impl Call<'_> {
                 let bounds = if numel(own) == 1 { bounds.clone() } else { bounds.broadcast_to(each)? };
                 as_primitive(primitive, vec![rows, bounds.contiguous()?])
             }
-            Primitive::ScatterSum { axis, bins } => {
-                as_primitive(Primitive::ScatterSum { axis: axis + 1, bins }, self.scattered(axis.into())?)
+            Primitive::Scatter { op, axis, bins } => {
+                as_primitive(Primitive::Scatter { op, axis: axis + 1, bins }, self.scattered(axis.into())?)
             }
             Primitive::Factor(Factor::Substitute { .. }) if !self.is_mapped(0) && self.batch.len > 0 => {
                 self.as_more_sides()
             }
+            Primitive::Convolution(convolution) => Ok(smallvec![self.as_one_convolution(convolution)?]),
             Primitive::Custom(custom) => self.by_users_kernel(custom),
             Primitive::Factor(_) | Primitive::Tiny(_) | Primitive::Attention(_) | Primitive::Fft(_) => {
                 self.as_longer_stacks(primitive)
@@ -202,6 +205,27 @@ impl Call<'_> {
             longer.reshaped(&self.batch.ahead_of(&with_axis(shape, 0, count)))?.narrow(1, 0, shape[0])
         };
         self.on(Op::Primitive(primitive), &operands)?.into_iter().zip(self.results).map(unfold).collect()
+    }
+
+    /// The examples lengthen an axis that the result and the mapped operands have, and no other operand. Only the groups
+    /// are in all three.
+    fn as_one_convolution(&self, convolution: Convolution) -> Result<Tensor> {
+        let rank = self.results[0].len();
+        let roles = convolution.missing.others();
+        let is_in = |role: Role, index| role.axis_of(index, rank).is_some();
+        let fits = |&index: &Index| {
+            is_in(convolution.missing, index) && (0..2).all(|at| is_in(roles[at], index) == self.is_mapped(at))
+        };
+        let index = [Index::Batch, Index::Input, Index::Output].into_iter().find(fits).unwrap_or(Index::Group);
+        let operands = self.each(|at| {
+            let Some(axis) = roles[at].axis_of(index, rank) else { return Ok(self.below(at).clone()) };
+            let longer = with_axis(self.shapes[at], axis, self.batch.len * self.shapes[at][axis]);
+            self.stack(at)?.moveaxis(0, axis)?.reshaped(&longer)
+        })?;
+        let axis = convolution.missing.axis_of(index, rank).expect("the result has that axis");
+        let mut unfolded = self.results[0].clone();
+        unfolded.insert(axis, self.batch.len);
+        channel_last::complete(convolution, [&operands[0], &operands[1]])?.reshaped(&unfolded)?.moveaxis(axis, 0)
     }
 
     /// The examples lengthen the first axis. All of them share the one status.

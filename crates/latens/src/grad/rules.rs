@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use latens_ir::convolution::Convolution;
 use latens_ir::layout::{broadcast_shapes, numel};
 use latens_ir::{Dims, MapOp, Primitive, ReduceOp};
 
@@ -9,6 +10,7 @@ use super::cotangent::repeated_axes;
 use super::scans::{running_product, sums_from_the_end};
 use super::total::is_small_part;
 use super::{Cotangent, maps};
+use crate::nn::channel_last;
 use crate::ops::{fold, iota, is_picked};
 use crate::record::{Apply, Input, Op, Source, View, with_axis};
 use crate::{DType, Keep, Result, Tensor};
@@ -87,12 +89,21 @@ pub fn operand_vjp(
         Op::Primitive(Primitive::Scan(_, axis)) => {
             rule([operand(0)?], move |g, [x]| running_product(g, x, axis.into()))
         }
+        Op::Primitive(Primitive::Convolution(convolution)) => {
+            let roles = convolution.missing.others();
+            let gradient = Convolution { missing: roles[at], ..convolution };
+            let is_other_first = roles[1 - at] < convolution.missing;
+            rule([operand(1 - at)?], move |g, [other]| {
+                let g = g.cast(other.dtype())?;
+                channel_last::complete(gradient, if is_other_first { [other, &g] } else { [&g, other] })
+            })
+        }
         // The ops that are made of these have rules of their own, or no gradient.
         Op::Primitive(
             Primitive::Factor(_)
             | Primitive::Tiny(_)
             | Primitive::SegmentSum
-            | Primitive::ScatterSum { .. }
+            | Primitive::Scatter { .. }
             | latens_ir::signed!(),
         ) => Arc::new(|_| Err(super::no_rule())),
         Op::Compact(_) | Op::Primitive(Primitive::Compact | Primitive::Argsort(_) | Primitive::Sort(_)) => {

@@ -154,7 +154,7 @@ pub fn scaled_cholesky(stack: &Stack) -> Result<Factors<2>> {
     let diagonal = stack.a.diagonal()?.expand_dims(COLUMNS)?;
     let levels = level(&diagonal)?;
     let factors = shifted(&diagonal.ones_like()?, &(levels.clip(floor, ceiling)? - levels))?.sqrt()?;
-    let scaled = stack.a.matrix_transpose()? * (&factors * factors.matrix_transpose()?);
+    let scaled = stack.a.matrix_transpose()?.contiguous()? * (&factors * factors.matrix_transpose()?);
     let transposed = or_identity(&scaled, &stack.invalid)?;
     let Factors { parts: [l], status } = factorise(Factor::Cholesky, &[&transposed])?;
     Ok(Factors { parts: [l.tril(0)?, factors], status })

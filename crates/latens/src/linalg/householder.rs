@@ -2,8 +2,9 @@
 //! again (TSQR, Demmel et al. 2012). That keeps sums short, fills a device with few columns, and stays within the
 //! rows that cuSOLVER can count.
 
-use latens_ir::factor::Factor;
+use latens_ir::factor::{Factor, Factoring};
 
+use super::dither::lower_dithered;
 use super::scaling::power_of_two;
 use super::stack::{ROWS, factorise, is_on_gpu};
 use crate::{Result, Tensor};
@@ -39,6 +40,8 @@ fn by_blocks(x: &Tensor) -> Result<[Tensor; 2]> {
     let [batch, rows, columns] = x.dims()?;
     let blocks = if x.size()? == 0 { 1 } else { rows.div_ceil(block_rows(x, columns)) };
     if blocks == 1 {
+        let task = Factoring { factor: Factor::Qr, dtype: x.dtype(), batch, rows, columns };
+        let x = if is_on_gpu(x) && !task.is_small() { &lower_dithered(x)? } else { x };
         let [q, r] = factorise(Factor::Qr, &[&x.matrix_transpose()?.contiguous()?])?.parts;
         return Ok([q, r.triu(0)?]);
     }

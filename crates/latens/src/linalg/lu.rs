@@ -34,7 +34,8 @@ impl Equilibrated {
         let least = lowest(&(level(&diagonal)? + &row_shifts + &column_shifts), &diagonal.ne(0)?, COLUMNS)?;
         let level = (levels.floor - least).clip(levels.digits, levels.ceiling)?;
         let row_shifts = (row_shifts + &level).checked()?;
-        let scaled = shifted(&stack.a.matrix_transpose()?, &(&row_shifts + column_shifts.matrix_transpose()?))?;
+        let scaled =
+            shifted(&stack.a.matrix_transpose()?.contiguous()?, &(&row_shifts + column_shifts.matrix_transpose()?))?;
         let transposed = or_identity(&scaled, &stack.invalid)?;
         Ok(Equilibrated { stack, transposed, row_shifts, column_shifts, level })
     }

@@ -7,6 +7,7 @@
 
 mod decompose;
 mod determinant;
+mod dither;
 mod exponential;
 mod factor_gradients;
 mod fallible;

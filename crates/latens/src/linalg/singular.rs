@@ -7,11 +7,12 @@
 use latens_ir::ensure;
 use latens_ir::factor::{Factor, Factoring};
 
+use super::dither::symmetric_dithered;
 use super::householder::qr_of_tall;
 use super::mixer::Mixer;
 use super::scaling::peaks;
 use super::stack::{EACH, Factors, ROWS, factorise, is_on_gpu, or_identity};
-use crate::ops::{gather, iota, matrix_shape, wide_float};
+use crate::ops::{gather, matrix_shape, wide_float};
 use crate::{DType, Result, Tensor};
 
 /// Up to this many rows, QR first would add more launches than it saves work.
@@ -99,28 +100,11 @@ pub fn eigenpairs(x: &Tensor) -> Result<Factors<2>> {
     if !is_on_gpu(x) || task.is_small() {
         return factorise(Factor::Eigh, &[x]);
     }
-    let Factors { parts: [vectors, values], status } = factorise(Factor::Eigh, &[&dithered(x)?])?;
+    let Factors { parts: [vectors, values], status } = factorise(Factor::Eigh, &[&symmetric_dithered(x)?])?;
     // Within a cluster, cuSOLVER leaves them out of order by a rounding error.
     let order = values.argsort(ROWS)?;
     let vectors = gather(&vectors.matrix_transpose()?, &order, ROWS, None)?.matrix_transpose()?;
     Ok(Factors { parts: [vectors, gather(&values, &order, ROWS, None)?], status })
-}
-
-/// Matrices of a norm near 1 or more, with noise off the diagonal whose norm is about a rounding error of theirs.
-///
-/// In a matrix of low rank, each of cuSOLVER's reflections may leave only rounding errors that are of low rank again.
-/// Those soon underflow, and its reflections are then no longer orthogonal. Noise has full rank, if zeros get it too.
-/// With noise as faint as ε², its iteration may not converge.
-/// A diagonal matrix needs no reflection, and stays as it is.
-fn dithered(x: &Tensor) -> Result<Tensor> {
-    let [_, rows, columns] = x.dims()?;
-    let epsilon = if x.dtype() == DType::F32 { f64::from(f32::EPSILON) } else { f64::EPSILON };
-    let mixed = iota(&[1, rows, columns], x)?.cast(DType::U32)? * 0x9E37_79B9_u32;
-    let hash = (mixed.shift_right(15)? ^ &mixed) * 0x85EB_CA6B_u32;
-    let noise = hash.cast(x.dtype())? / 2_f64.powi(31) - 1;
-    let diagonal = iota(&[1, rows, 1], x)?.eq(iota(&[1, 1, columns], x)?)?;
-    let stays = (x.eq(0)? | &diagonal).all(EACH)? | diagonal;
-    stays.select(x, x + noise * (x.abs()? + 1.0 / rows as f64) * epsilon)
 }
 
 /// From the right, where the factors are small.

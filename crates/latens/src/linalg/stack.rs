@@ -85,7 +85,7 @@ impl Stack {
     /// the identity. With `transposed` that is what is made, so that it is laid out as a library takes it.
     pub fn normalised(&self, transposed: bool) -> Result<(Tensor, Tensor)> {
         let scale = self.scale()?;
-        let a = if transposed { self.a.matrix_transpose()? } else { self.a.clone() };
+        let a = if transposed { self.a.matrix_transpose()?.contiguous()? } else { self.a.clone() };
         let normalised = or_identity(&(a / &scale), &self.invalid)?;
         Ok((scale, normalised))
     }

@@ -44,7 +44,7 @@ impl AttentionOptions {
 ///
 /// The three tensors are `[batch, heads, tokens, size]`, or have any other number of axes before their tokens. `k` and
 /// `v` may have fewer heads than `q`, each of which then serves a group of neighbouring heads. A query that sees no
-/// key gives zeros. 16-bit floats are worked in `F32`.
+/// key gives zeros. 16-bit floats are summed in `F32`.
 ///
 /// The scores are never stored, except for heads longer than 256, for the gradient of a mask, and for derivatives
 /// other than the first in reverse mode.

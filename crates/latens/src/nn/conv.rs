@@ -1,9 +1,11 @@
-//! Convolution and its transpose: their options, their shapes and their padding.
+//! Convolution and its transpose: their options, their shapes, and the route that each takes.
 
+use latens_ir::convolution::Role;
 use latens_ir::layout::{check_shape, numel};
 use latens_ir::{Dims, Number, ensure, err};
 
-use super::correlation::{Correlation, Role};
+use super::channel_last::ChannelLast;
+use super::correlation::Correlation;
 use super::sliding::{MAX_AXES, PerAxis, Setting, Sliding, padded};
 use crate::ops::fill;
 use crate::record::{Region, Span, View, op};
@@ -90,6 +92,10 @@ pub fn conv(x: &Tensor, weight: &Tensor, options: &ConvOptions) -> Result<Tensor
         if numel(&result) == 0 || numel(shape) == 0 {
             return fill(&result, Number::Integer(0), x.dtype(), x);
         }
+        let paddings = axes.iter().map(|axis| axis.padding);
+        if let Some(route) = ChannelLast::of(shape, [weight, x], slidings.iter().copied().zip(paddings), groups)? {
+            return route.output_of(x, weight);
+        }
         let x = padded(x, &Vec::from_iter(axes.iter().map(|axis| (axis.padding, axis.padding))), 0)?;
         Correlation::new([x.shape()?, kernel, &result], slidings, groups).complete(Role::Output, [&x, weight])
     })
@@ -129,6 +135,10 @@ pub fn conv_transpose(x: &Tensor, weight: &Tensor, options: &ConvOptions) -> Res
         check_shape(&uncut)?;
         if numel(&uncut) == 0 || numel(shape) == 0 {
             return fill(&kept.shape(), Number::Integer(0), x.dtype(), x);
+        }
+        let padded_slidings = slidings.iter().copied().zip(axes.iter().map(|axis| axis.padding));
+        if let Some(route) = ChannelLast::of(&kept.shape(), [weight, x], padded_slidings, groups)? {
+            return route.input_of(weight, x);
         }
         Correlation::new([&uncut, kernel, shape], slidings, groups)
             .complete(Role::Input, [weight, x])?

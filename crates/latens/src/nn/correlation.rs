@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use latens_ir::Dims;
+use latens_ir::convolution::Role;
 use latens_ir::layout::numel;
 
 use super::depthwise;
@@ -21,24 +22,6 @@ const CPU_PIECE_BYTES: usize = 16 << 20;
 const GPU_PIECE_BYTES: usize = 256 << 20;
 /// Pieces grow, so that there are not many more than this.
 const MAX_PIECES: usize = 1 << 10;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Input,
-    Weight,
-    Output,
-}
-
-impl Role {
-    /// The other two, in order.
-    fn others(self) -> [Role; 2] {
-        match self {
-            Self::Input => [Self::Weight, Self::Output],
-            Self::Weight => [Self::Input, Self::Output],
-            Self::Output => [Self::Input, Self::Weight],
-        }
-    }
-}
 
 /// The shapes of a convolution, none of which is empty.
 pub struct Correlation {

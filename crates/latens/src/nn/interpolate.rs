@@ -3,7 +3,7 @@
 use latens_ir::layout::check_shape;
 use latens_ir::{Dims, ensure};
 
-use super::sliding::MAX_AXES;
+use super::sliding::{MAX_AXES, has_channels_last};
 use crate::ops::{gather, iota};
 use crate::record::{op, with_axis};
 use crate::{Result, Tensor};
@@ -68,9 +68,11 @@ pub fn interpolate(x: &Tensor, size: impl AsRef<[usize]>, options: &InterpolateO
         ensure!(fits, Shape, "a size of {size:?} needs as many last axes, 1 to 3, in shape {shape:?}");
         let first = shape.len() - size.len();
         check_shape(&[&shape[..first], &size].concat())?;
+        let channels = has_channels_last(x, size.len())?.then(|| first - 1);
+        let x = channels.map_or(Ok(x.clone()), |channels| x.moveaxis(channels, -1))?;
         let mut x = x.cast(if only_picks { dtype } else { dtype.widened() })?;
         for (at, &new) in size.iter().enumerate().rev() {
-            let resampled = Resampled { axis: first + at, old: shape[first + at], new };
+            let resampled = Resampled { axis: channels.unwrap_or(first) + at, old: shape[first + at], new };
             let is_possible = (1..=MAX_PRODUCT).contains(&resampled.old.saturating_mul(new));
             ensure!(is_possible, Shape, "an axis of {} cannot be resampled to {new}", resampled.old);
             x = match mode {
@@ -80,7 +82,8 @@ pub fn interpolate(x: &Tensor, size: impl AsRef<[usize]>, options: &InterpolateO
                 Area => resampled.area(&x)?,
             };
         }
-        x.cast(dtype)
+        let x = x.cast(dtype)?;
+        channels.map_or(Ok(x.clone()), |channels| x.moveaxis(-1, channels))
     })
 }
 

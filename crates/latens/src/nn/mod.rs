@@ -20,6 +20,7 @@
 
 mod attention;
 mod cache;
+pub(crate) mod channel_last;
 mod conv;
 mod correlation;
 mod depthwise;
@@ -31,6 +32,7 @@ mod norms;
 mod pool;
 mod rope;
 mod sliding;
+mod small_pool;
 
 pub use attention::{AttentionOptions, attention};
 pub use cache::KvCache;

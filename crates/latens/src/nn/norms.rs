@@ -164,8 +164,9 @@ impl BatchNorm {
             let axes = Vec::from_iter([0].into_iter().chain(2..2 + spatial));
             let count = x.count_along(&crate::args::list_of(&axes))?;
             ensure!(count > 1, Shape, "shape {:?} has under two elements to a channel, so no variance", x.shape()?);
-            let y = x.layer_norm(&axes, eps)? * per_channel(weight, spatial)? + per_channel(bias, spatial)?;
-            Ok([y.cast(dtype)?, x.detach()?.mean(&axes)?, x.detach()?.var_with(&axes, 1.0)?])
+            let [normalised, mean, var] = x.layer_norm_with_moments(&crate::args::list_of(&axes), eps)?;
+            let y = normalised * per_channel(weight, spatial)? + per_channel(bias, spatial)?;
+            Ok([y.cast(dtype)?, mean, var])
         })?;
         Ok((y, BatchStatistics { mean: mean.detach()?, var: var.detach()? }))
     }

@@ -1,9 +1,10 @@
-//! Pooling, one axis after another.
+//! Pooling, one axis after another unless `small_pool.rs` takes it.
 
 use latens_ir::layout::numel;
 use latens_ir::{ReduceOp, ensure};
 
-use super::sliding::{MAX_AXES, PerAxis, Setting, Sliding, padded};
+use super::sliding::{MAX_AXES, PerAxis, Setting, Sliding, has_channels_last, padded};
+use super::small_pool::SmallPool;
 use crate::grad::with_formula;
 use crate::ops::iota;
 use crate::record::{op, with_axis};
@@ -84,12 +85,16 @@ pub fn max_pool(x: &Tensor, kernel: impl AsRef<[usize]>, options: &PoolOptions) 
     let dtype = x.dtype().computed();
     op("max_pool", [x], Ok(dtype), move |[x]| {
         let axes = Pooled::axes(x.shape()?, &kernel, &options)?;
-        let mut pooled = padded(&x.cast(dtype)?, &Pooled::widths(&axes), ReduceOp::Max.identity(dtype))?;
-        // Taking the last axis first makes the first of equal elements the first in row-major order.
-        for own in axes.iter().rev() {
-            pooled = own.largest(&pooled)?;
-        }
-        Ok(pooled)
+        pool(x, dtype, axes, ReduceOp::Max.identity(dtype), |x, axes| {
+            let rank = x.ndim()?;
+            let has_channels_last = axes[0].axis + axes.len() < rank;
+            if has_channels_last && let Some(small) = SmallPool::of(rank, axes.iter().map(|own| own.sliding).collect())
+            {
+                return small.largest(&x);
+            }
+            // Taking the last axis first makes the first of equal elements the first in row-major order.
+            axes.iter().rev().try_fold(x, |x, own| own.largest(&x))
+        })
     })
 }
 
@@ -101,9 +106,8 @@ pub fn avg_pool(x: &Tensor, kernel: impl AsRef<[usize]>, options: &PoolOptions) 
     op("avg_pool", [x], Ok(dtype), move |[x]| {
         let axes = Pooled::axes(x.shape()?, &kernel, &options)?;
         ensure!(axes.iter().all(|own| own.sliding.dilation == 1), InvalidArgument, "only max_pool takes a dilation");
-        let mut pooled = padded(&x.cast(dtype.widened())?, &Pooled::widths(&axes), 0)?;
-        for own in axes.iter().rev() {
-            pooled = own.mean(&pooled)?;
+        let average = |x: Tensor, own: &Pooled| {
+            let mut pooled = own.mean(&x)?;
             let uncounted = if options.count_include_pad { 0 } else { own.padding };
             let counted = uncounted..own.len + 2 * own.padding - uncounted;
             if counted.start > 0 || counted.end < own.sliding.reach() {
@@ -112,9 +116,29 @@ pub fn avg_pool(x: &Tensor, kernel: impl AsRef<[usize]>, options: &PoolOptions) 
                 let counts = (&starts + own.sliding.taps).minimum(counted.end)? - starts.maximum(counted.start)?;
                 pooled *= (own.sliding.taps as f64 / counts.cast(DType::F64)?).cast(dtype.widened())?;
             }
-        }
-        pooled.cast(dtype)
+            pooled.checked()
+        };
+        pool(x, dtype.widened(), axes, 0, |x, axes| axes.iter().rev().try_fold(x, average))?.cast(dtype)
     })
+}
+
+/// Pads `x` in `dtype` with the element whose bits are `filling`, and gives it to `body`. If its channels are last in
+/// memory, they are its last axis there, and come after `axes`.
+fn pool(
+    x: &Tensor,
+    dtype: DType,
+    mut axes: Vec<Pooled>,
+    filling: u64,
+    body: impl FnOnce(Tensor, &[Pooled]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let mut widths = Pooled::widths(&axes);
+    if !has_channels_last(x, axes.len())? {
+        return body(padded(&x.cast(dtype)?, &widths, filling)?, &axes);
+    }
+    widths.push((0, 0));
+    axes.iter_mut().for_each(|own| own.axis -= 1);
+    let channels = axes[0].axis;
+    body(padded(&x.moveaxis(channels, -1)?.cast(dtype)?, &widths, filling)?, &axes)?.moveaxis(-1, channels)
 }
 
 /// An axis that is pooled.

@@ -1,13 +1,11 @@
 //! The windows that convolution and pooling slide along an axis.
 
-use latens_ir::layout::MAX_ELEMENTS;
+pub use latens_ir::convolution::MAX_AXES;
+use latens_ir::layout::{MAX_ELEMENTS, numel};
 use latens_ir::{Dims, ensure};
 
 use crate::record::{Region, Source, Span, View, with_axis};
 use crate::{Result, Tensor};
-
-/// The most spatial axes.
-pub const MAX_AXES: usize = 3;
 
 /// A number for each spatial axis, as an array, slice or `Vec`; or one `usize` for all of them.
 pub trait PerAxis: sealed::PerAxis {}
@@ -135,6 +133,18 @@ impl Sliding {
         (0..self.taps)
             .try_fold(zeros, |sums, at| add_to_region(&sums, self.tap_region(&shape, axis - 1, at), &tap(at)?))
     }
+}
+
+/// Whether the axis before the last `count` of `x`, which has its channels, is innermost in memory, as a convolution on
+/// a GPU leaves it. An op along those axes should then move the channels to the end, so that its result has them so too.
+pub fn has_channels_last(x: &Tensor, count: usize) -> Result<bool> {
+    if x.ndim()? <= count {
+        return Ok(false);
+    }
+    // Any axes of examples come before the tensor's own.
+    let layout = x.first_value().layout()?;
+    let channels = layout.shape.len() - count - 1;
+    Ok(layout.strides[channels] == 1 && layout.shape[channels] > 1 && numel(&layout.shape[channels + 1..]) > 1)
 }
 
 /// `len` indices that are `step` apart. A lone index may come with a step that would overflow as a stride.

@@ -33,9 +33,15 @@ impl Tensor {
                 "{count} index tensors do not fit shape {shape:?}; give at least one, and at most one for each axis"
             );
             let (indexed, rest) = shape.split_at(count);
-            let mut positions = in_range(&indices[0], 0, indexed[0])?;
+            // Positions often pass through memory, where narrow ones take half the time.
+            let dtype = if indexed.iter().chain(&[numel(indexed)]).all(|&len| i32::try_from(len).is_ok()) {
+                DType::I32
+            } else {
+                DType::I64
+            };
+            let mut positions = in_range(&indices[0], 0, indexed[0], dtype)?;
             for axis in 1..count {
-                positions = positions * indexed[axis] + in_range(&indices[axis], axis, indexed[axis])?;
+                positions = positions * indexed[axis] + in_range(&indices[axis], axis, indexed[axis], dtype)?;
             }
             let spread = positions.checked()?;
             let rows = x.reshaped(&[&[numel(indexed)], rest].concat())?;
@@ -46,10 +52,8 @@ impl Tensor {
     }
 }
 
-/// The `I64` indices from the start of `axis`, which fail unless all are within its `len`.
-fn in_range(index: &Tensor, axis: usize, len: usize) -> Result<Tensor> {
+/// The indices from the start of `axis`, as a `dtype`, which fail unless all are within its `len`.
+fn in_range(index: &Tensor, axis: usize, len: usize, dtype: DType) -> Result<Tensor> {
     let counted = from_the_start(index, len)?;
-    checked(index, axis, len, |guard| {
-        Apply::new(Primitive::Map(MapOp::Copy), DType::I64).guarded(guard).on(&[&counted])
-    })
+    checked(index, axis, len, |guard| Apply::new(Primitive::Map(MapOp::Copy), dtype).guarded(guard).on(&[&counted]))
 }

@@ -1,7 +1,7 @@
 //! Picking elements by index.
 
 use latens_ir::layout::{MAX_RANK, broadcast_shapes, check_shape, numel};
-use latens_ir::{MapOp, Number, Primitive, ensure, err};
+use latens_ir::{MapOp, Number, Primitive, ReduceOp, ensure, err};
 
 use super::make::iota;
 use super::reduce::{accumulator, running_dtype};
@@ -188,16 +188,30 @@ fn scatter_add(x: &Tensor, index: &Tensor, values: &Tensor, axis: usize, dtype: 
     } else {
         // Integers wrap, so their low bits need no more than those.
         let wide = if !dtype.is_float() && dtype.size() <= 4 { DType::I32 } else { running_dtype(dtype) };
-        let is_single = values.size()? == 1 && index.size()? == terms.size()?;
-        let terms = if is_single { values.reshaped(&[1; MAX_RANK][..shape.len()])? } else { terms };
-        let keys =
-            if *index.shape()? == *vector && !is_single { index.clone() } else { index.broadcast_to(&picked)? };
-        let keys = keys.cast(if DType::I32.holds(index.dtype()) { DType::I32 } else { DType::I64 })?;
-        let operands = [&keys.contiguous()?, &terms.cast(wide)?.contiguous()?];
-        let scatter = Primitive::ScatterSum { axis: axis as u8, bins: len as u32 };
-        checked(&index, axis, len, |guard| Apply::new(scatter, wide).guarded(guard).on(&operands))?
+        scattered(ReduceOp::Sum, &index, &values.cast(wide)?, &picked, axis, len)?
     };
     (x + sums.cast(accumulator(dtype).widened())?).cast(dtype)
+}
+
+/// The fold by `op` of the terms that `index` sends to each of `len` places along `axis`. Both broadcast to `picked`, and
+/// `index` has all its axes. The result fails if an index is out of range.
+pub fn scattered(
+    op: ReduceOp,
+    index: &Tensor,
+    terms: &Tensor,
+    picked: &[usize],
+    axis: usize,
+    len: usize,
+) -> Result<Tensor> {
+    let ones = &[1; MAX_RANK][..picked.len()];
+    let is_single = terms.size()? == 1 && index.size()? == numel(picked);
+    let terms = if is_single { terms.reshaped(ones)? } else { terms.broadcast_to(picked)? };
+    let is_shared = *index.shape()? == *with_axis(ones, axis, picked[axis]) && !is_single;
+    let keys = if is_shared { index.clone() } else { index.broadcast_to(picked)? };
+    let keys = keys.cast(if DType::I32.holds(index.dtype()) { DType::I32 } else { DType::I64 })?;
+    let operands = [&keys.contiguous()?, &terms.contiguous()?];
+    let scatter = Primitive::Scatter { op, axis: axis as u8, bins: len as u32 };
+    checked(index, axis, len, |guard| Apply::new(scatter, terms.dtype()).guarded(guard).on(&operands))
 }
 
 /// The sums of `terms` in `len` places along `axis`, which is the only one that `index` has. Sorting brings the terms

@@ -4,7 +4,7 @@ use latens_ir::{DType, Error, MapOp, Number, Primitive, Result, ensure, err};
 
 use super::undefined;
 use crate::args::Argument;
-use crate::record::{Apply, Constant, Input, admit, call};
+use crate::record::{Apply, Constant, Input, admit, call, is_crosswise};
 use crate::tensor::Repr;
 use crate::{Operand, Tensor, complex};
 
@@ -12,7 +12,7 @@ use crate::{Operand, Tensor, complex};
 #[track_caller]
 #[inline]
 pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; N]) -> Result<Tensor> {
-    call(name, || record(op, &arguments))
+    call(name, || record_array(op, &arguments))
 }
 
 /// Tries to make `tensor` the result of an operator on itself and `other`, in the quick way that a
@@ -22,18 +22,44 @@ pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; 
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
     let Repr::Plain(value) = &mut tensor.0 else { return false };
     let dtype = value.dtype();
-    let input = match other {
-        Argument::Tensor(other @ Tensor(Repr::Plain(_))) if other.dtype() == dtype => Input::Tensor(other),
-        Argument::Scalar(number) if number.promote(dtype) == dtype => match constant(number, op, dtype) {
-            Some(constant) => Input::Constant(constant),
-            None => return false,
-        },
-        _ => return false,
-    };
+    let Some(input) = plain_operand(other, op, dtype) else { return false };
     op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
         && (is_first || op != MapOp::Rem)
         && !undefined::needs_check(op, dtype, other)
-        && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
+        && call(op.name(), || Ok(value.try_update(op, input, is_first))).is_ok_and(|is_done| is_done)
+}
+
+/// `argument` for the runtime, if it is of `dtype` and no transform, mesh or order in memory has a say.
+#[inline(always)]
+fn plain_operand(argument: Argument<'_>, op: MapOp, dtype: DType) -> Option<latens_runtime::Input<'_>> {
+    let input = match argument {
+        Argument::Tensor(tensor @ Tensor(Repr::Plain(value))) if value.dtype() == dtype => Input::Tensor(tensor),
+        Argument::Scalar(number) if number.promote(dtype) == dtype => Input::Constant(constant(number, op, dtype)?),
+        _ => return None,
+    };
+    (!is_crosswise(&input)).then(|| input.operand())
+}
+
+/// As [`record`], but quicker where plain tensors of one dtype meet.
+#[inline(never)]
+fn record_array<const N: usize>(op: MapOp, arguments: &[Argument; N]) -> Result<Tensor> {
+    let quickly = || {
+        let conditions = usize::from(op == MapOp::Select);
+        let Tensor(Repr::Plain(leader)) = arguments[conditions..].iter().find_map(|argument| argument.tensor())? else {
+            return None;
+        };
+        let dtype = leader.dtype();
+        let keeps_dtype = op == MapOp::Select || op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype);
+        if !keeps_dtype || (N == 2 && undefined::needs_check(op, dtype, arguments[N - 1])) {
+            return None;
+        }
+        let mut inputs = [latens_runtime::Input::Value(leader); N];
+        for (at, input) in inputs.iter_mut().enumerate() {
+            *input = plain_operand(arguments[at], op, if at < conditions { DType::Bool } else { dtype })?;
+        }
+        leader.try_map(op, dtype, &inputs)
+    };
+    quickly().map_or_else(|| record(op, arguments), |value| Ok(Tensor::plain(value)))
 }
 
 /// A scalar operand of `op`, or `None` if working in `compute` would lose it.
@@ -89,15 +115,15 @@ pub fn map_in(compute: DType, op: MapOp, arguments: &[Argument]) -> Result<Tenso
 /// Scalar ops that have no public method, as steps of the current call.
 impl Tensor {
     pub(crate) fn unary(&self, op: MapOp) -> Result<Tensor> {
-        record(op, &[Argument::Tensor(self)])
+        record_array(op, &[Argument::Tensor(self)])
     }
 
     pub(crate) fn binary(&self, op: MapOp, b: impl Operand) -> Result<Tensor> {
-        record(op, &[Argument::Tensor(self), b.argument()])
+        record_array(op, &[Argument::Tensor(self), b.argument()])
     }
 
     pub(crate) fn ternary(&self, op: MapOp, b: impl Operand, c: impl Operand) -> Result<Tensor> {
-        record(op, &[Argument::Tensor(self), b.argument(), c.argument()])
+        record_array(op, &[Argument::Tensor(self), b.argument(), c.argument()])
     }
 }
 

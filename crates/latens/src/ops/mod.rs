@@ -27,7 +27,7 @@ mod windows;
 pub use assemble::PadMode;
 pub use einsum::einsum;
 pub(crate) use formulas::float_limits;
-pub(crate) use index::{gather, is_picked};
+pub(crate) use index::{gather, is_picked, scattered};
 pub use make::Indexing;
 pub(crate) use make::{fill, iota};
 pub(crate) use map::{encode, is_in_single_range, map};

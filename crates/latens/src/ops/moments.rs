@@ -65,6 +65,16 @@ impl Tensor {
         })
     }
 
+    /// [`layer_norm`](Self::layer_norm) of a wide float tensor, and from the same two passes its mean and its sample
+    /// variance, through which no gradient flows.
+    pub(crate) fn layer_norm_with_moments(&self, axes: &AxisList, epsilon: f64) -> Result<[Tensor; 3]> {
+        ensure!(epsilon >= 0.0, InvalidArgument, "epsilon is {epsilon}, but must be 0 or more");
+        let moments = Moments::of(self, axes, epsilon)?;
+        let mean = (&moments.mean_offset - &moments.minus_centre) / &moments.scale;
+        let variance = moments.variance(self.untraced(), moments.count as f64 - 1.0)?;
+        Ok([moments.normalised(self)?, mean.without_folded(axes)?, variance.without_folded(axes)?])
+    }
+
     /// `measure` is given the degrees of freedom. `join` gives that of complex numbers from those of their parts.
     #[track_caller]
     fn dispersion(

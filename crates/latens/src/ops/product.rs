@@ -2,11 +2,11 @@
 
 use latens_ir::layout::{broadcast_shapes, check_shape, numel};
 use latens_ir::task::Matmul;
-use latens_ir::{Dims, Layout, Primitive, ReduceOp, ensure, err};
-use latens_runtime::Value;
+use latens_ir::{Dims, Layout, Primitive, ReduceOp, Strides, ensure, err};
+use latens_runtime::{Input, Value};
 
 use crate::complex::bilinear;
-use crate::record::{Apply, op, reduce_views};
+use crate::record::{Apply, op};
 use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// A product with no more columns than this leaves most of a library's tile idle.
@@ -136,7 +136,10 @@ fn of_matrices(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     // An integer could be out of the short range of `F16`.
     let is_lossy = dtype == DType::F16 && !(dtype.holds(a.dtype()) && dtype.holds(b.dtype()));
     let compute = if is_lossy { DType::F32 } else { dtype };
-    let product = Apply::new(Primitive::Matmul, compute).on(&[&a.cast(compute)?, &b.cast(compute)?])?;
+    let product = match [a, b].map(Tensor::dtype) == [compute; 2] {
+        true => Apply::new(Primitive::Matmul, compute).on(&[a, b])?,
+        false => Apply::new(Primitive::Matmul, compute).on(&[&a.cast(compute)?, &b.cast(compute)?])?,
+    };
     if is_lossy { product.cast(dtype) } else { Ok(product) }
 }
 
@@ -174,7 +177,9 @@ impl ProductShape {
         let fit =
             left.zip(right).filter(|(left, right)| left.2 == right.1).and_then(|((left, m, k), (right, _, n))| {
                 let is_shared = [left, right].map(|batch| numel(batch) == 1);
-                Some(ProductShape { batch: broadcast_shapes(left, right).ok()?, m, n, k, is_shared })
+                let batch =
+                    if right.is_empty() { Dims::from_slice(left) } else { broadcast_shapes(left, right).ok()? };
+                Some(ProductShape { batch, m, n, k, is_shared })
             });
         let advice = "they must be like [.., m, k] and [.., k, n], or [k] on either side";
         fit.ok_or_else(|| err!(Shape, "shapes {a:?} and {b:?} cannot be multiplied as matrices; {advice}"))
@@ -201,14 +206,14 @@ impl ProductShape {
 
     /// Both sides as rows along a last axis that they share.
     fn by_reduction(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        check_shape(
-            &self.batch.iter().copied().chain([self.m, self.n, Some(self.k)].into_iter().flatten()).collect::<Dims>(),
-        )?;
+        let mut walked = Dims::from_slice(&self.batch);
+        [self.m, self.n, Some(self.k)].into_iter().flatten().for_each(|len| walked.push(len));
+        check_shape(&walked)?;
         match (self.m, self.n) {
             (_, None) => dot_last_axis(a, b, dtype),
             (None, Some(_)) => dot_last_axis(a, &b.matrix_transpose()?, dtype),
             _ => match a.plain_value().zip(b.plain_value()).filter(|_| dtype != DType::Bool) {
-                Some((a, b)) => rows_by_columns(a, b, dtype).map(Tensor::plain),
+                Some((a, b)) => rows_by_columns([a, b], &walked, dtype).map(Tensor::plain),
                 None => dot_last_axis(&a.expand_dims(-2)?, &b.matrix_transpose()?.expand_dims(-3)?, dtype),
             },
         }
@@ -217,20 +222,24 @@ impl ProductShape {
 
 /// The inner product of each row with each column. A model does this for every weight and token, and making a tensor
 /// of each view on the way would take longer than recording the op.
-fn rows_by_columns(a: &Value, b: &Value, dtype: DType) -> Result<Value> {
-    let with_new_axis = |mut layout: Layout, from_end: usize| {
-        let at = layout.shape.len() - from_end;
-        layout.shape.insert(at, 1);
-        layout.strides.insert(at, 0);
-        layout
+/// `walked` is the batch, and then m, n and k.
+fn rows_by_columns([a, b]: [&Value; 2], walked: &[usize], dtype: DType) -> Result<Value> {
+    let last = walked.len() - 1;
+    // The two axes of the matrices go to `places`, and the batch is aligned at its end.
+    let spread = |x: &Value, places: [usize; 2]| {
+        let own = x.layout()?;
+        let batch = own.shape.len() - 2;
+        let mut view =
+            Layout { shape: Dims::from_slice(walked), strides: Strides::from_elem(0, last + 1), offset: own.offset };
+        for (axis, (&len, &stride)) in own.shape.iter().zip(&own.strides).enumerate() {
+            let place = if axis < batch { last - 2 - batch + axis } else { places[axis - batch] };
+            view.strides[place] = if len == walked[place] { stride } else { 0 };
+        }
+        Result::<_>::Ok(view)
     };
-    let rows = with_new_axis(a.layout()?.into_owned(), 1);
-    let mut columns = with_new_axis(b.layout()?.into_owned(), 2);
-    let last = columns.shape.len() - 1;
-    columns.shape.swap(last - 1, last);
-    columns.strides.swap(last - 1, last);
-    let reduce = dot_along(last.max(rows.shape.len() - 1));
-    reduce_views(&Apply::new(reduce, dtype), reduce, [(a, &rows), (b, &columns)])
+    let rows = spread(a, [last - 2, last])?;
+    let columns = spread(b, [last, last - 1])?;
+    Value::apply(a.device(), dot_along(last), dtype, &[Input::View(a, &rows), Input::View(b, &columns)], None, None)
 }
 
 fn dot_along(axis: usize) -> Primitive {

@@ -3,7 +3,7 @@
 use latens_ir::layout::{MAX_RANK, broadcast_shapes, check_shape};
 use latens_ir::{Dims, MapOp, Primitive, ensure, err};
 
-use crate::args::{ShapeSource, resolve_shape, select_region};
+use crate::args::{ShapeSource, resolve_shape, select_layout, select_region};
 use crate::record::{Apply, View, admit, call, defer, op, op_many, try_array};
 use crate::{Axes, Axis, DType, Device, NewShape, Result, SliceItem, Tensor};
 
@@ -33,9 +33,7 @@ impl Tensor {
     pub fn transpose(&self, first: impl Axis, second: impl Axis) -> Result<Tensor> {
         let (first, second) = (first.number(), second.number());
         op("transpose", [self], Ok(self.dtype()), move |[x]| {
-            let mut order: Dims = (0..x.ndim()?).collect();
-            order.swap(first.among(x.ndim()?)?, second.among(x.ndim()?)?);
-            x.view(View::Permute(order))
+            x.with_swapped(first.among(x.ndim()?)?, second.among(x.ndim()?)?)
         })
     }
 
@@ -44,7 +42,7 @@ impl Tensor {
     pub fn matrix_transpose(&self) -> Result<Tensor> {
         op("matrix_transpose", [self], Ok(self.dtype()), |[x]| {
             let first = matrix_shape(x)?.0.len();
-            x.view(View::Permute((0..first).chain([first + 1, first]).collect()))
+            x.with_swapped(first, first + 1)
         })
     }
 
@@ -150,7 +148,16 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn slice(&self, items: impl AsRef<[SliceItem]>) -> Result<Tensor> {
-        let items: smallvec::SmallVec<[_; 4]> = items.as_ref().iter().cloned().collect();
+        self.slice_by(items.as_ref())
+    }
+
+    #[track_caller]
+    fn slice_by(&self, items: &[SliceItem]) -> Result<Tensor> {
+        // A stencil makes more slices than ops.
+        if let Some(value) = self.plain_value().filter(|value| !value.is_shaped_by_data()) {
+            return call("slice", || value.view(select_layout(&*value.layout()?, items)?).map(Tensor::plain));
+        }
+        let items = items.to_vec();
         op("slice", [self], Ok(self.dtype()), move |[x]| {
             let (region, shape) = select_region(x.shape()?, &items)?;
             x.view(View::Slice(region))?.reshaped(&shape)

@@ -1,6 +1,6 @@
 //! Clipping of gradients.
 
-use latens_ir::{ensure, err};
+use latens_ir::ensure;
 
 use crate::params::leaves;
 use crate::record::call;
@@ -18,14 +18,14 @@ pub fn clip_grad_norm<G: Params + ?Sized>(grads: &mut G, max_norm: f64) -> Resul
         let grads =
             Vec::from_iter(leaves(grads, false).into_iter().filter(|leaf| !leaf.is_buffer).map(|leaf| leaf.tensor));
         let mut dtype = DType::F32;
-        let mut norm: Option<Tensor> = None;
+        let mut norms = Vec::new();
         for grad in &grads {
             ensure!(grad.dtype().part().is_float(), DType, "a gradient holds {}, not floats", grad.dtype());
             dtype = dtype.promote(grad.dtype().part());
-            let own = grad.cast(grad.dtype().widened())?.norm(..)?.cast(DType::F64)?;
-            norm = Some(norm.map_or(Ok(own.clone()), |others| others.hypot(&own))?);
+            norms.push(grad.cast(grad.dtype().widened())?.norm(..)?.cast(DType::F64)?);
         }
-        let norm = norm.ok_or_else(|| err!(InvalidArgument, "there are no gradients"))?;
+        ensure!(!norms.is_empty(), InvalidArgument, "there are no gradients");
+        let norm = Tensor::stack(norms, 0)?.norm(..)?;
         let factor = (max_norm / (&norm + NORM_MARGIN)).minimum(1)?;
         for grad in grads {
             *grad = (&*grad * factor.cast(grad.dtype().part().widened())?).cast(grad.dtype())?;

@@ -31,16 +31,34 @@ pub fn op<const N: usize>(
     body: impl Fn([&Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     call(name, || {
-        let (is_known, dtype) = (admit(&inputs)?, dtype?);
-        let is_complex = complex::admit(name, &inputs)? || dtype.is_complex();
-        if !is_known || is_shaped_by_data(&inputs) || (is_complex && !complex::are_plain(&inputs)) {
+        let is_ordinary = are_ordinary(&inputs) && dtype.as_ref().is_ok_and(|dtype| !dtype.is_complex());
+        let must_wait = !is_ordinary && must_wait(name, &inputs, &dtype)?;
+        let dtype = dtype?;
+        if must_wait {
             let body = move |inputs: &[Tensor], _| Ok(vec![body(std::array::from_fn(|at| &inputs[at]))?]);
             return Ok(defer(&inputs, &[], &[dtype], body)?.swap_remove(0));
         }
         let result = body(inputs)?.checked()?;
         debug_assert_eq!(result.dtype(), dtype, "{name} promised another dtype");
-        grad::distinct(result, &inputs)
+        if is_ordinary { Ok(result) } else { grad::distinct(result, &inputs) }
     })
+}
+
+/// Whether all are plain, on one device, and of shapes that never depended on data.
+#[inline]
+fn are_ordinary(inputs: &[&Tensor]) -> bool {
+    inputs.iter().all(|input| {
+        input.plain_value().is_some_and(|value| !value.is_shaped_by_data() && input.device() == inputs[0].device())
+    })
+}
+
+/// Checks the inputs of the op `name`. Returns whether it has to go through [`defer`].
+#[inline(never)]
+fn must_wait(name: &str, inputs: &[&Tensor], dtype: &Result<DType>) -> Result<bool> {
+    let is_known = admit(inputs)?;
+    let dtype = dtype.clone()?;
+    let is_complex = complex::admit(name, inputs)? || dtype.is_complex();
+    Ok(!is_known || is_shaped_by_data(inputs) || (is_complex && !complex::are_plain(inputs)))
 }
 
 /// As [`op`], for any number of inputs, at least one, and `M` results.
@@ -68,6 +86,9 @@ pub fn op_many<const M: usize>(
 /// which it waits for if one is sharded.
 #[inline]
 pub fn admit(inputs: &[&Tensor]) -> Result<bool> {
+    if are_ordinary(inputs) {
+        return Ok(true);
+    }
     let mut is_known = true;
     for input in inputs {
         input.check()?;

@@ -4,6 +4,8 @@ mod call;
 mod constant;
 mod local;
 mod op;
+mod order;
+mod product;
 mod source;
 mod view;
 
@@ -14,8 +16,9 @@ use smallvec::SmallVec;
 
 pub use self::call::{Body, admit, call, defer, is_shaped_by_data, op, op_many, try_array};
 pub use self::constant::{Constant, with_literals};
-pub use self::local::{record_all as record_locally, reduce_views};
+pub use self::local::record_all as record_locally;
 pub use self::op::Op;
+pub use self::order::is_crosswise;
 pub use self::source::{Home, Source};
 pub use self::view::{Region, Span, View, with_axis};
 use crate::tensor::Repr;
@@ -109,7 +112,11 @@ impl<'a> Apply<'a> {
     /// Records an op with one result. At least one operand must be a tensor.
     #[inline]
     pub fn to(&self, inputs: &[Input]) -> Result<Tensor> {
-        if self.tensors(inputs).all(|tensor| tensor.plain_value().is_some()) && !self.compute.is_complex() {
+        let is_plain = |tensor: &Tensor| tensor.plain_value().is_some();
+        if inputs.iter().all(|input| input.tensor().is_none_or(is_plain))
+            && self.guard.as_ref().is_none_or(|guard| is_plain(guard.bad) && is_plain(guard.payload))
+            && !self.compute.is_complex()
+        {
             return local::record(self, inputs);
         }
         Ok(self.all_to(inputs)?.swap_remove(0))

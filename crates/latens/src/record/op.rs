@@ -52,7 +52,8 @@ impl Op {
                 reduce.shape(&[&broadcast_shapes(a, b)?], None)
             }
             (Self::Primitive(Primitive::Matmul), [[left @ .., m, _], [right @ .., _, n]]) => {
-                let shape: Dims = broadcast_shapes(left, right)?.into_iter().chain([*m, *n]).collect();
+                let mut shape = if right.is_empty() { Dims::from_slice(left) } else { broadcast_shapes(left, right)? };
+                shape.extend_from_slice(&[*m, *n]);
                 check_shape(&shape).map(|()| shape)
             }
             (Self::Primitive(primitive), _) => primitive.shape(operands, None),

@@ -46,7 +46,9 @@ impl Span {
 
 impl Region {
     pub fn whole(shape: &[usize]) -> Region {
-        Region(shape.iter().map(|&len| Span::from(0, len)).collect())
+        let mut spans = SmallVec::new();
+        shape.iter().for_each(|&len| spans.push(Span::from(0, len)));
+        Region(spans)
     }
 
     /// The `len` indices from `start` along `axis` of `shape`.
@@ -61,10 +63,16 @@ impl Region {
     }
 
     pub fn of(&self, layout: &Layout) -> Layout {
-        let (shape, axes) = (self.shape(), self.0.iter().zip(&layout.strides));
-        let skipped: isize = axes.clone().map(|(span, stride)| span.start as isize * stride).sum();
-        let offset = if shape.contains(&0) { 0 } else { layout.offset.wrapping_add_signed(skipped) };
-        Layout { shape, strides: axes.map(|(span, stride)| span.step * stride).collect(), offset }
+        let mut view = layout.clone();
+        for ((span, len), stride) in self.0.iter().zip(&mut view.shape).zip(&mut view.strides) {
+            view.offset = view.offset.wrapping_add_signed(span.start as isize * *stride);
+            *len = span.len;
+            *stride *= span.step;
+        }
+        if view.shape.contains(&0) {
+            view.offset = 0;
+        }
+        view
     }
 }
 
@@ -105,15 +113,35 @@ impl Tensor {
         }
     }
 
+    /// The view with two axes swapped.
+    pub(crate) fn with_swapped(&self, first: usize, second: usize) -> Result<Tensor> {
+        if let Some(value) = self.plain_value() {
+            return super::local::swapped(value, first, second).map(Tensor::plain);
+        }
+        let mut order = Dims::from_iter(0..self.ndim()?);
+        order.swap(first, second);
+        self.view(View::Permute(order))
+    }
+
     /// The `len` indices from `start` along `axis`.
     pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Tensor> {
+        if let Some(value) = self.plain_value().filter(|_| len > 0) {
+            let mut layout = value.layout()?.into_owned();
+            layout.shape[axis] = len;
+            let skipped = if layout.shape.contains(&0) { 0 } else { start as isize * layout.strides[axis] };
+            layout.offset = layout.offset.wrapping_add_signed(skipped);
+            return value.view(layout).map(Tensor::plain);
+        }
         self.view(View::Slice(Region::along(self.shape()?, axis, start, len)))
     }
 
     /// `shape` must have as many elements.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Tensor> {
         latens_ir::layout::check_shape(shape)?;
-        if self.known_shape() == Some(shape) { Ok(self.clone()) } else { self.view(View::Reshape(shape.into())) }
+        match self.known_shape() {
+            Some(own) if latens_ir::layout::is_same(own, shape) => Ok(self.clone()),
+            _ => self.view(View::Reshape(Dims::from_slice(shape))),
+        }
     }
 
     /// The tensor with `value` in `region`.

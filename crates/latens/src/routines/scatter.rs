@@ -1,14 +1,14 @@
-//! Scatters in which one of the values for a place wins. A stable sort finds it, so it is the same on every run.
+//! Scatters in which one of the values for a place wins. It has the largest key, so no order is needed.
 
 use latens_ir::layout::MAX_RANK;
-use latens_ir::{ensure, err};
+use latens_ir::{MapOp, ReduceOp, ensure, err};
 
 use crate::args::AxisNumber;
-use crate::ops::{iota, sort_keys};
-use crate::record::{Source, op, with_axis};
+use crate::ops::{gather, iota, scattered};
+use crate::record::{op, with_axis};
 use crate::{Axis, DType, Result, Tensor};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Winner {
     Last,
     Largest,
@@ -54,17 +54,16 @@ impl Tensor {
             let index = aligned_index(index, shape, axis)?;
             let picked = with_axis(shape, axis, index.shape()?[axis]);
             index.broadcast_to(&picked)?.check()?;
-            let values = values.cast(dtype)?.broadcast_to(&picked)?.moveaxis(axis, -1)?;
+            let values = values.cast(dtype)?.broadcast_to(&picked)?;
 
-            let winners = find_winners(&index, &values.detach()?, axis, shape[axis], winner)?;
-            let x = x.cast(dtype)?.moveaxis(axis, -1)?;
-            let winning = values.pick(&(&winners - 1))?;
+            let (winning, is_set) = find_winners(&index, &values, axis, shape[axis], winner)?;
+            let x = x.cast(dtype)?;
             let merged = match winner {
                 Winner::Last => winning,
                 Winner::Largest => x.maximum(winning)?.cast(dtype)?,
                 Winner::Smallest => x.minimum(winning)?.cast(dtype)?,
             };
-            winners.gt(0)?.select(merged, x)?.moveaxis(-1, axis)
+            is_set.select(merged, x)
         })
     }
 }
@@ -81,33 +80,57 @@ fn aligned_index(index: &Tensor, shape: &[usize], axis: usize) -> Result<Tensor>
     }
 }
 
-/// For each of `len` places, one more than the position of the value that wins it, or 0. In `values` and in the result,
-/// `axis` has moved to the end. The result fails if an index is out of range.
-fn find_winners(index: &Tensor, values: &Tensor, axis: usize, len: usize, winner: Winner) -> Result<Tensor> {
-    let index = index.moveaxis(axis, -1)?;
-    let last = index.ndim()? - 1;
-    let count = index.shape()?[last];
-    // An order in which each value beats those before it.
-    let ranking = match winner {
-        Winner::Last => None,
-        Winner::Largest => Some(values.argsort(last)?),
-        // NaN must still come last.
-        Winner::Smallest if values.dtype().is_float() => Some((-values).argsort(last)?),
-        Winner::Smallest => Some(values.argsort_descending(last)?),
+/// The value that wins each of `len` places, and whether one does. They fail if an index is out of range.
+fn find_winners(index: &Tensor, values: &Tensor, axis: usize, len: usize, winner: Winner) -> Result<(Tensor, Tensor)> {
+    let picked = values.shape()?;
+    let largest = |keys: &Tensor| scattered(ReduceOp::Max, index, keys, picked, axis, len);
+    // Counted from 1, since a place that gets no key has 0.
+    let numbers =
+        (iota(&with_axis(&[1; MAX_RANK][..picked.len()], axis, picked[axis]), values)? + 1).cast(DType::U32)?;
+    let contenders = if winner == Winner::Last {
+        numbers
+    } else {
+        let keys = key_of(&values.detach()?, winner)?;
+        let best = largest(&keys)?;
+        if !values.is_traced() {
+            return Ok((value_of(&best, values.dtype(), winner)?, best.ne(0)?));
+        }
+        // The gradient goes to the last of the best.
+        keys.eq(gather(&best, index, axis, None)?)?.select(numbers, 0)?
     };
-    let ranked = ranking.as_ref().map_or_else(|| Ok(index.clone()), |ranking| index.pick(ranking))?;
-    let long = ranked.cast(DType::I64)?;
-    let places = ranked.lt(0)?.select(&long + len, &long)?.cast(DType::U32)?.contiguous()?;
-    let order = sort_keys(&places, usize::BITS - len.leading_zeros())?;
-    let positions = ranking.map_or_else(|| Ok(order.clone()), |ranking| ranking.pick(&order))?;
+    let last = largest(&contenders)?;
+    Ok((gather(values, &(last.cast(DType::I64)? - 1), axis, None)?, last.ne(0)?))
+}
 
-    let sorted = places.pick(&order)?;
-    let next = (iota(&[count], &sorted)? + 1).broadcast_to(sorted.shape()?)?;
-    let ends_run = next.eq(count)? | sorted.pick(&next)?.ne(&sorted)?;
-    // Each place gets at most one term that is not 0. This is also what checks the index, so it runs along `axis`.
-    let back = |x: &Tensor| x.moveaxis(last, axis);
-    let zeros = Source::Fill(0).over(&with_axis(sorted.shape()?, last, len), DType::U32, &sorted)?;
-    let terms = ends_run.select(positions + 1, 0)?.cast(DType::U32)?;
-    let winners = back(&zeros)?.scatter_add(&back(&ranked.pick(&order)?)?, &back(&terms)?, axis)?;
-    winners.moveaxis(axis, last)?.cast(DType::I64)
+/// The signed and the unsigned dtype of the keys of `dtype`, and the least value of the first.
+fn key_dtypes(dtype: DType) -> (DType, DType, i64) {
+    if dtype.size() <= 4 { (DType::I32, DType::U32, i32::MIN.into()) } else { (DType::I64, DType::U64, i64::MIN) }
+}
+
+/// Unsigned keys that are larger for the better values. That of NaN is the largest, and that of no float is 0.
+fn key_of(values: &Tensor, winner: Winner) -> Result<Tensor> {
+    let (signed, unsigned, least) = key_dtypes(values.dtype());
+    let rising = match values.dtype().integer_range() {
+        Some(range) if *range.start() == 0 => values.cast(signed)?,
+        Some(_) => values.cast(signed)? ^ least,
+        None => {
+            let bits = values.cast(values.dtype().widened())?.unary(MapOp::ToBits)?;
+            bits.lt(0)?.select(!&bits, &bits ^ least)?
+        }
+    };
+    let keys = if winner == Winner::Smallest { !rising } else { rising };
+    if values.dtype().is_float() { values.isnan()?.select(-1, keys)? } else { keys }.cast(unsigned)
+}
+
+/// The inverse of [`key_of`].
+fn value_of(keys: &Tensor, dtype: DType, winner: Winner) -> Result<Tensor> {
+    let (signed, _, least) = key_dtypes(dtype);
+    let keys = keys.cast(signed)?;
+    let rising = if winner == Winner::Smallest { !keys } else { keys };
+    match dtype.integer_range() {
+        Some(range) if *range.start() == 0 => rising,
+        Some(_) => rising ^ least,
+        None => rising.lt(0)?.select(&rising ^ least, !&rising)?.unary(MapOp::FromBits)?,
+    }
+    .cast(dtype)
 }

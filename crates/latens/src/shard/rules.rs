@@ -2,6 +2,7 @@
 //!
 //! Any op can run on replicas. Its rule lists the other strategies: the axes of its work that can be cut.
 
+use latens_ir::convolution::{CHANNEL_GRAIN, Index, Role};
 use latens_ir::layout::numel;
 use latens_ir::{DType, MapOp, Primitive, ReduceOp};
 use smallvec::{SmallVec, smallvec};
@@ -17,7 +18,7 @@ pub struct Strategy {
     pub operands: Axes,
     pub result: Outcome,
     pub len: usize,
-    /// For a reshape that changes its length: the number of chunks must divide this.
+    /// For a reshape that changes its length, and a convolution's channels: the number of chunks must divide this.
     pub grain: Option<usize>,
 }
 
@@ -95,7 +96,7 @@ pub fn strategies(op: &Op, shapes: &[&[usize]], result: &[usize], offer: &mut im
             let operands = smallvec![Some(left), Some(right - 1)];
             offer(Strategy { operands, result: Outcome::Folded(ReduceOp::Sum), len: first[left], grain: None });
         }
-        Op::Primitive(Primitive::Scan(_, along) | Primitive::ScatterSum { axis: along, .. }) => {
+        Op::Primitive(Primitive::Scan(_, along) | Primitive::Scatter { axis: along, .. }) => {
             axes.filter(|&axis| axis != usize::from(along)).map(common).for_each(offer)
         }
         Op::Primitive(Primitive::Argsort(_) | Primitive::Sort(_) | Primitive::SegmentSum) => {
@@ -104,12 +105,26 @@ pub fn strategies(op: &Op, shapes: &[&[usize]], result: &[usize], offer: &mut im
         Op::Primitive(Primitive::Attention(_) | Primitive::Fft(_)) => {
             offer(kept(shapes.iter().map(|shape| (shape[0] == result[0]).then_some(0)).collect(), 0))
         }
+        Op::Primitive(Primitive::Convolution(convolution)) => {
+            let indices = [Index::Batch, Index::Group, Index::Output, Index::Input];
+            indices.into_iter().map(|index| convolved(convolution.missing, shapes, index)).for_each(offer)
+        }
         // A factorisation's algorithm depends on how many matrices there are, so a shard would get other bits.
         Op::Compact(_) | Op::Primitive(Primitive::Factor(_) | Primitive::Tiny(_) | Primitive::Compact) => {}
         // Its status is one for all its work.
         Op::Primitive(Primitive::Custom(_)) => {}
         Op::Primitive(Primitive::Iota | Primitive::Random(_) | Primitive::Empty | Primitive::UpdateSlice) => {}
     }
+}
+
+/// The strategy that cuts `index`, for a convolution whose result has the `missing` role.
+fn convolved(missing: Role, shapes: &[&[usize]], index: Index) -> Strategy {
+    let rank = shapes[0].len();
+    let operands: Axes = missing.others().into_iter().map(|role| role.axis_of(index, rank)).collect();
+    let len = operands.iter().zip(shapes).find_map(|(axis, shape)| Some(shape[(*axis)?])).expect("an operand has it");
+    let result = missing.axis_of(index, rank).map_or(Outcome::Folded(ReduceOp::Sum), Outcome::Kept);
+    let grain = matches!(index, Index::Input | Index::Output).then_some(len / CHANNEL_GRAIN);
+    Strategy { operands, result, len, grain }
 }
 
 /// The strategy for axis `from` of `shape`, if an axis of `result` starts at the same place.

@@ -52,9 +52,7 @@ impl Body<'_> {
 
     /// The registers with the key, the draw and the first block of a random word.
     fn random_stream(&mut self, at: Register) -> [Register; 3] {
-        if !self.out.definitions.contains(RANDOM) {
-            self.out.definitions += RANDOM;
-        }
+        self.out.include(RANDOM);
         let Action::Random { stream, .. } = self.kernel.instructions[at].action else { unreachable!("it is random") };
         stream
     }

@@ -31,6 +31,8 @@ pub struct Compiled {
     pub facts: OffsetFacts,
     /// About the host memory that it takes, beside what it shares with other sizes.
     pub host_bytes: usize,
+    /// How many other sizes the plan has had on the way to this one.
+    pub resizes: usize,
 }
 
 /// What a plan is fitted to.
@@ -71,7 +73,7 @@ impl Compiled {
         let stages = plan.stages.iter().map(state).collect();
         let facts = OffsetFacts::of(graph, &plan.steps);
         let host_bytes = plan.steps.iter().flat_map(Step::tasks).map(host_bytes).sum();
-        Compiled { stages, plan: Rc::new(plan), programs, sizes: graph.sizes().clone(), facts, host_bytes }
+        Compiled { stages, plan: Rc::new(plan), programs, sizes: graph.sizes().clone(), facts, host_bytes, resizes: 0 }
     }
 
     /// Whether its programs serve `graph`, which has its structure.
@@ -88,8 +90,7 @@ impl Compiled {
         let mut host_bytes =
             size_of_val(&programs[..]) + new.iter().flat_map(|step| &step.task).map(host_bytes).sum::<usize>();
         let rounded = |bytes: usize| bytes.next_multiple_of((bytes.next_power_of_two() / (2 * SLOT_SLACK)).max(1));
-        let is_library =
-            |step: usize| matches!(&programs[step].task, Some(Task::Call(call)) if call.primitive == Primitive::Matmul);
+        let is_library = |step: usize| matches!(&programs[step].task, Some(Task::Call(call)) if matches!(call.primitive, Primitive::Matmul | Primitive::Convolution(_)));
         let mut stages = Vec::new();
         for (stage, old) in self.plan.stages.iter().zip(&self.stages) {
             let mut replays = old.replays.clone();
@@ -101,7 +102,15 @@ impl Compiled {
             let state = StageState::laid_out(stage, graph, &programs, if has_limit { |bytes| bytes } else { rounded });
             stages.push(StageState { replays, ..state });
         }
-        Compiled { stages, plan: self.plan.clone(), programs, sizes: graph.sizes().clone(), facts, host_bytes }
+        Compiled {
+            stages,
+            plan: self.plan.clone(),
+            programs,
+            sizes: graph.sizes().clone(),
+            facts,
+            host_bytes,
+            resizes: self.resizes + 1,
+        }
     }
 
     /// Whether every task has compiled.

@@ -100,6 +100,31 @@ impl Frame {
         step.inputs.iter().chain(&step.members).any(|&value| self.has_failed(value))
     }
 
+    /// How to plan the next step if it fails, where smaller kernels may do better. `room` is the limit on memory, if it
+    /// fails for want of that.
+    pub fn less_fusion(&self, step: &Step, room: Option<usize>) -> Option<Fusion> {
+        let could_fit = |room| step.outputs.iter().all(|output| self.window.graph.bytes(output.value) <= room);
+        match self.fusion {
+            Fusion::Full if step.has_many_results() => Some(Fusion::OneResult),
+            Fusion::Full | Fusion::OneResult if step.inputs.len() > 1 && room.is_some_and(could_fit) => {
+                Some(Fusion::OneOp)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether its next launches are a stage of several steps.
+    pub fn is_in_long_stage(&self, compiled: &Compiled) -> bool {
+        self.pace == Pace::Stages && compiled.plan.stages[self.stage].steps.len() > 1
+    }
+
+    /// Whether its next launches would be tried again in smaller pieces, if they did not fit in `room`.
+    pub fn can_shrink(&self, room: usize) -> bool {
+        self.compiled.as_ref().is_some_and(|compiled| {
+            self.is_in_long_stage(compiled) || self.less_fusion(&compiled.plan.steps[self.step], Some(room)).is_some()
+        })
+    }
+
     /// Hands the next step over to a frame of its own, to be planned again with this much `fusion`. The rest of the plan
     /// stands, so a failure costs no more than the step that it is in.
     pub fn split_off(&mut self, compiled: &Compiled, fusion: Fusion) -> Frame {

@@ -12,6 +12,7 @@ mod programs;
 mod recurring;
 mod rewrites;
 mod stage;
+mod trend;
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use latens_ir::backend::{Backend, Fence};
 use latens_ir::memory::{HostSource, Memory};
 use latens_ir::{Error, ErrorKind, Result, err};
-use latens_plan::{Fusion, Stage, Step};
+use latens_plan::{Stage, Step};
 
 use self::compiled::{Compiled, StageState};
 use self::frame::{Frame, Pace, Purpose};
@@ -276,7 +277,7 @@ impl Execution<'_> {
     /// Goes on after the next launches have failed: with fewer at once, with less fusion, or without their results.
     fn recover(&mut self, frame: &mut Frame, compiled: &Compiled, error: Error) -> Result<Option<Frame>> {
         frame.pinned.clear();
-        if frame.pace == Pace::Stages && compiled.plan.stages[frame.stage].steps.len() > 1 {
+        if frame.is_in_long_stage(compiled) {
             frame.pace = Pace::Steps;
             return Ok(None);
         }
@@ -284,7 +285,8 @@ impl Execution<'_> {
         if frame.needs_failure(step) {
             return Ok(Some(frame.split_off(compiled, frame.fusion)));
         }
-        if let Some(fusion) = self.less_fusion(frame, step, &error) {
+        let room = (error.kind() == ErrorKind::OutOfMemory).then(|| self.memory.budget());
+        if let Some(fusion) = frame.less_fusion(step, room) {
             return Ok(Some(frame.split_off(compiled, fusion)));
         }
         if frame.purpose == Purpose::Recompute {
@@ -298,18 +300,6 @@ impl Execution<'_> {
             frame.advance(1, compiled);
         }
         Ok(None)
-    }
-
-    /// How to plan a step that has failed, if smaller kernels may do better.
-    fn less_fusion(&self, frame: &Frame, step: &Step, error: &Error) -> Option<Fusion> {
-        let needs_many_at_once = error.kind() == ErrorKind::OutOfMemory && step.inputs.len() > 1;
-        let could_fit =
-            step.outputs.iter().all(|output| frame.window.graph.bytes(output.value) <= self.memory.budget());
-        match frame.fusion {
-            Fusion::Full if step.has_many_results() => Some(Fusion::OneResult),
-            Fusion::Full | Fusion::OneResult if needs_many_at_once && could_fit => Some(Fusion::OneOp),
-            _ => None,
-        }
     }
 
     fn fail_step(&mut self, frame: &mut Frame, step: &Step, error: &Error) {
@@ -364,7 +354,14 @@ impl Execution<'_> {
                 Contents::Upload(source) => backend.upload(source, bytes, budget),
             }
         };
-        let foresee = || forecast(running, frames, self.queue, &self.queued);
+        let room = self.memory.budget();
+        let foresee = || {
+            // A recompute that fails hands its error to the recorded frame that asked for it.
+            let is_recorded = |frame: &&Frame| frame.purpose == Purpose::Recorded;
+            let asker = running.and_then(|running| frames.iter().chain([running]).rfind(is_recorded));
+            let can_shrink = running.into_iter().chain(asker).any(|frame| frame.can_shrink(room));
+            Forecast { can_shrink, ..forecast(running, frames, self.queue, &self.queued) }
+        };
         match contents {
             Contents::Scratch => self.memory.reserve_scratch(bytes, &mut allocate, &foresee),
             _ => self.memory.reserve(bytes, &mut |budget| allocate(bytes, budget), &foresee),
@@ -405,5 +402,5 @@ fn forecast<'a>(
         }
         uses
     });
-    Forecast { running: uses, queued }
+    Forecast { running: uses, queued, can_shrink: false }
 }

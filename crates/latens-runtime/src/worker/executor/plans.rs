@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::fast::FixedState;
+use latens_ir::kernel::Bundle;
 use latens_ir::task::Task;
 use latens_plan::{Graph, OffsetFacts, Options, Plan, Resized, Step, Structure};
 use quick_cache::unsync::{Cache, DefaultLifecycle};
@@ -14,6 +15,7 @@ use quick_cache::{Equivalent, Weighter};
 use super::compiled::{Compiled, Resize};
 use super::programs::{Compiler, Programs, host_bytes};
 use super::recurring::Recurring;
+use super::trend;
 use crate::record::Shared;
 use crate::trace::{self, Label};
 
@@ -154,6 +156,9 @@ impl Plans {
         let compiled = Rc::new(match resized {
             Some(((Resized { lowered, changes }, facts), old)) => {
                 shared.ledger.counters.plan_cache_hits.add(1);
+                if trend::is_due(old.resizes + 1) {
+                    compiler.backend.anticipate(kernels_ahead(&old, &lowered, &changes));
+                }
                 let new = programs.compile(&lowered, compiler, &upcoming);
                 old.resized(Resize { graph, facts, has_limit: options.limit.is_some(), recurs }, &new, &changes)
             }
@@ -185,4 +190,18 @@ fn resize(old: &Compiled, graph: &Graph) -> Option<(Resized, OffsetFacts)> {
     let Plan { steps, resizer, .. } = &*old.plan;
     let facts = resizer.suits(graph.sizes()).then(|| OffsetFacts::of(graph, steps))?;
     Some((resizer.resize(steps, (&old.sizes, &old.facts), graph, &facts)?, facts))
+}
+
+/// What the steps that change from `old` are likely to become later.
+fn kernels_ahead(old: &Compiled, lowered: &[Step], changes: &[(usize, usize)]) -> Vec<Bundle> {
+    let of_class = |(place, new): (usize, &Step)| {
+        let (step, _) = changes.iter().find(|change| change.1 == place)?;
+        match (&old.programs[*step].task, &new.task) {
+            (Some(Task::Fused(before)), Some(Task::Fused(now))) if before != now => {
+                Some(Vec::from_iter(trend::ahead(before, now, old.resizes + 1)))
+            }
+            _ => None,
+        }
+    };
+    lowered.iter().enumerate().filter_map(of_class).flatten().collect()
 }

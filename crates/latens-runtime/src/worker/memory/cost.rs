@@ -32,6 +32,17 @@ pub fn rebuild_time(node: &Arc<Node>, enough: Nanos, counts: impl Fn(&Node) -> b
     total
 }
 
+/// Whether a node has more missing ancestors than are counted, so that nothing bounds the time to recompute it.
+pub fn is_remote(node: &Arc<Node>) -> bool {
+    let mut seen = HashSet::default();
+    let mut stack = vec![node.clone()];
+    while let Some(node) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
+        let inputs = node.recipe_inputs().into_iter();
+        stack.extend(inputs.filter(|input| !input.is_resident() && seen.insert(Arc::as_ptr(input))));
+    }
+    seen.len() >= NEIGHBOURS
+}
+
 /// The nearest ancestors of a node that are in memory.
 pub fn sources(node: &Arc<Node>) -> Vec<Arc<Node>> {
     let mut sources = Vec::new();

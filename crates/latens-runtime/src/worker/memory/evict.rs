@@ -15,7 +15,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::cost::{dependents_time, rebuild_time};
+use super::cost::{dependents_time, is_remote, rebuild_time};
 use super::next_uses::Forecast;
 use crate::graph::{Node, State, Storage, release_sources};
 
@@ -176,6 +176,9 @@ impl Evictable {
     }
 
     /// The node to evict. The first look passes over those that are costly or small.
+    ///
+    /// Work that can shrink gets none whose history is out of sight. To recompute an optimiser's state is to repeat
+    /// whole steps of training, each of which would evict more of it.
     pub fn choose(&mut self, forecast: &Forecast) -> Option<Arc<Node>> {
         if self.cursor >= self.candidates.len() {
             self.prune();
@@ -185,6 +188,9 @@ impl Evictable {
             self.usual_bytes = 0.0;
             self.cheapest(f64::INFINITY, forecast)
         })?;
+        if forecast.can_shrink && self.candidates[at].node.upgrade().is_some_and(|node| is_remote(&node)) {
+            return None;
+        }
         let victim = self.candidates.swap_remove(at);
         self.usual_score = score.max(DECAY * self.usual_score);
         self.usual_bytes = f64::max(victim.bytes, DECAY * self.usual_bytes);

@@ -47,6 +47,8 @@ impl NextUses {
 pub struct Forecast<'a> {
     pub running: NextUses,
     pub queued: &'a NextUses,
+    /// Whether the running work can be done in smaller pieces, if it is refused its memory.
+    pub can_shrink: bool,
 }
 
 impl Forecast<'_> {

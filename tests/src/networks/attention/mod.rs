@@ -1,13 +1,19 @@
 //! Attention, against its formula in `F64`.
 
+mod paths;
+
+use std::thread;
+
 use latens::ErrorKind::{DType as BadDType, InvalidArgument, Shape};
 use latens::nn::{self, AttentionOptions};
 use latens::{DType, Device, Keep, Result, Tensor, grad, s};
 use proptest::prelude::*;
 use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
 
 use super::{assert_near, distance, random, with_gradients};
-use crate::support::{FLOATS, bits, device, doubles, epsilon, fails, for_all, is_child, rerun};
+use crate::support::{FLOATS, bits, device, doubles, epsilon, fails, is_child, rerun};
 
 /// `bias` is minus infinity where a key is hidden.
 fn formula([q, k, v]: [&Tensor; 3], bias: &Tensor, scale: f64) -> Result<Tensor> {
@@ -38,7 +44,7 @@ impl Arrangement {
         seed: u64,
         device: &Device,
     ) -> Result<Tensor> {
-        let of = |shape: [usize; 4]| random(&shape, dtype, seed, device);
+        let of = |shape: [usize; 4]| random(&shape, dtype, seed, &Device::cpu()?)?.to_device(device);
         match self {
             Self::RowMajor => of([batch, heads, tokens, size]),
             Self::TokensFirst => of([batch, tokens, heads, size + 1])?.transpose(1, 2)?.slice(s![..., 1..]),
@@ -95,8 +101,13 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
-/// The distances of the result and of each gradient from the formula's.
-fn errors(case: &Case, device: &Device) -> Result<Vec<f64>> {
+/// A score is a sum of up to 257 terms, in `F32` at least. Tensor cores take the weights rounded to 16 bits.
+fn tolerance(dtype: DType) -> f64 {
+    2.0 * epsilon(dtype) + 100.0 * epsilon(dtype).min(f32::EPSILON.into())
+}
+
+/// Compares the result and each gradient with the formula's, which the CPU works out.
+fn check(case: &Case, device: &Device) -> Result<()> {
     let &Case { counts: [batch, key_heads, group], queries, keys, sizes, dtype, has_axes, arrangements, .. } = case;
     let key_batch = if has_axes[4] { batch } else { 1 };
     let scores = [batch, key_heads * group, queries, keys];
@@ -112,16 +123,18 @@ fn errors(case: &Case, device: &Device) -> Result<Vec<f64>> {
         device,
     )?;
     let mut options = AttentionOptions::default().causal(case.is_causal);
-    let mut bias = if case.is_causal { causal_bias(queries, keys, device)? } else { Tensor::new(0.0, device)? };
+    let cpu = Device::cpu()?;
+    let wide = |x: &Tensor| x.to_device(&cpu)?.cast(DType::F64);
+    let mut bias = if case.is_causal { causal_bias(queries, keys, &cpu)? } else { Tensor::new(0.0, &cpu)? };
     match case.mask {
         Mask::None => {}
         Mask::Flags => {
             options = options.mask(&noise.gt(-0.5)?);
-            bias += noise.gt(-0.5)?.cast(DType::F64)?.log()?;
+            bias += wide(&noise.gt(-0.5)?)?.log()?;
         }
         Mask::Bias => {
             options = options.mask(&noise);
-            bias += noise;
+            bias += wide(&noise)?;
         }
         Mask::LearnedBias => inputs.push(noise),
     }
@@ -131,23 +144,29 @@ fn errors(case: &Case, device: &Device) -> Result<Vec<f64>> {
     })?;
     assert!(got.iter().all(|x| x.dtype() == dtype));
 
-    let wide = inputs.iter().map(|x| x.cast(DType::F64)).collect::<Result<Vec<_>>>()?;
     let scale = case.scale.unwrap_or((sizes[0] as f64).powf(-0.5));
-    let expected = with_gradients(&wide, |x| {
+    let expected = with_gradients(&inputs.iter().map(wide).collect::<Result<Vec<_>>>()?, |x| {
         formula([&x[0], &x[1], &x[2]], &x[3..].iter().fold(bias, |sum, own| sum + own), scale)
     })?;
-    got.iter().zip(&expected).map(|(got, expected)| distance(got, expected)).collect()
+    let errors = got.iter().zip(&expected).map(|(got, expected)| distance(&wide(got)?, expected));
+    let errors = errors.collect::<Result<Vec<_>>>()?;
+    assert!(errors.iter().all(|&error| error <= tolerance(dtype)), "{errors:?} in {case:?}");
+    Ok(())
 }
 
+/// On a GPU most cases have kernels of their own to compile, so the cores share them.
 #[test]
 fn values_and_gradients_agree_with_the_formula() {
-    let device = device();
-    for_all(64, cases(), |case| {
-        // A score is a sum of up to 257 terms. 16-bit floats are rounded only at the end.
-        let tolerance = 2.0 * epsilon(case.dtype) + 100.0 * epsilon(case.dtype).min(f32::EPSILON.into());
-        let errors = errors(&case, &device).unwrap();
-        prop_assert!(errors.iter().all(|&error| error <= tolerance), "{errors:?}");
-        Ok(())
+    let mut runner = TestRunner::deterministic();
+    let cases = Vec::from_iter((0..64).map(|_| cases().new_tree(&mut runner).unwrap().current()));
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| {
+        for share in cases.chunks(cases.len().div_ceil(cores)) {
+            scope.spawn(move || {
+                let device = device();
+                share.iter().for_each(|case| check(case, &device).unwrap());
+            });
+        }
     });
 }
 

@@ -1,13 +1,7 @@
-// What the kernels of attention share. A block of 16 by 16 threads makes a tile of scores with ROWS rows and 64
+// What the kernels without tensor cores share. A block of 16 by 16 threads makes a tile of scores with ROWS rows and 64
 // columns. Each thread has OWN_ROWS neighbouring rows, and in them every 16th column.
 //
-// Defined before this: T, the stored type, with WIDEN and NARROW; W, the type of the arithmetic; SIZE, a multiple of 64
-// that no head's size exceeds; OWN_ROWS; MASK, which is NO_MASK, FLAGS or BIASES; and Mask with WIDEN_MASK.
-
-#define NO_MASK 0
-#define FLAGS 1
-#define BIASES 2
-#define MINUS_INFINITY ((W)from_bits<f32>(0xff800000))
+// Defined before this: SIZE, a multiple of 64 that no head's size exceeds, and OWN_ROWS.
 
 constexpr int THREADS = 256, ACROSS = 16, ROWS = 16 * OWN_ROWS, COLUMNS = 64, OWN_COLUMNS = COLUMNS / ACROSS;
 // Shared memory is read in packs of 16 bytes. A pack of padding after each row spreads the rows over its banks.
@@ -16,62 +10,10 @@ constexpr int PACK = 16 / sizeof(W), DEPTH = 8 * PACK, DEPTH_STRIDE = DEPTH + PA
 constexpr int OWN_SIZE = SIZE / ACROSS, LINES = 16384 / (SIZE * sizeof(W));
 constexpr int STAGED = (ROWS + COLUMNS) * DEPTH_STRIDE > LINES * SIZE ? (ROWS + COLUMNS) * DEPTH_STRIDE : LINES * SIZE;
 
-// A tensor of [batch, heads, tokens, size].
-template <class E> struct Access {
-  E* start;
-  i64 batch, head, token, step;
-};
-
-struct Arguments {
-  Access<T> queries, keys, values;
-  Access<Mask> mask;
-  Access<T> mixed;  // the result, or its cotangent
-  Access<W> statistics, centres;
-  Access<T> query_grads, key_grads, value_grads;
-  const W* scale;
-  W* parts;  // for each row and each split of the keys: its peak, its sum and its mixed values
-  f64 usual_scale;
-  u64 heads, key_heads, group, group_magic, rows, key_count, key_size, value_size;
-  i64 lead;  // token t sees the keys up to t + lead
-  u64 splits, split_keys;
-};
-
 struct Shared {
   alignas(16) W staged[STAGED];
   alignas(16) W weights[ROWS * WEIGHT_STRIDE];
 };
-
-// The rows of one head of keys, or those of all the queries that meet it. Of these, row r is token r / group.
-template <class E> struct Rows {
-  E* start;
-  i64 head, token, step;
-  u32 count, size, group;
-  u64 group_magic;
-
-  __device__ __forceinline__ E& at(u32 row, u32 column) const {
-    const u32 own_token = divide(row, group, group_magic);
-    return start[own_token * token + (row - own_token * group) * head + column * step];
-  }
-};
-
-// `head` counts the heads of keys through the whole batch.
-template <class E> INLINE Rows<E> rows_of_queries(const Arguments& p, const Access<E>& x, u32 head, u32 size) {
-  const i64 item = head / (u32)p.key_heads, first_head = head % (u32)p.key_heads * p.group;
-  return {x.start + item * x.batch + first_head * x.head, x.head, x.token, x.step, (u32)p.rows, size, (u32)p.group, p.group_magic};
-}
-
-INLINE Rows<T> rows_of_keys(const Arguments& p, const Access<T>& x, u32 head, u32 size) {
-  const i64 item = head / (u32)p.key_heads, own_head = head % (u32)p.key_heads;
-  return {x.start + item * x.batch + own_head * x.head, 0, x.token, x.step, (u32)p.key_count, size, 1, 0};
-}
-
-INLINE W scale_of(const Arguments& p) { return p.scale ? *p.scale : (W)p.usual_scale; }
-
-// How many keys, from the first, are not in the future of a row.
-INLINE u32 reach(const Arguments& p, u32 row) {
-  const i64 count = divide(row, (u32)p.group, p.group_magic) + p.lead + 1;
-  return count < 0 ? 0 : count < (i64)p.key_count ? count : p.key_count;
-}
 
 // The place in its tile of a thread's row `i`, of its column `j`, and of its element `e` of a result's row.
 INLINE u32 own_row(int i) { return threadIdx.x / ACROSS * OWN_ROWS + i; }
@@ -81,7 +23,7 @@ INLINE u32 own_element(int e) { return (e / PACK * ACROSS + threadIdx.x % ACROSS
 // The score of a product, or minus infinity if the key is hidden or either is past the end.
 INLINE W score_of(const Arguments& p, const Rows<Mask>& mask, W product, W scale, u32 row, u32 key) {
   if (row >= p.rows || key >= reach(p, row)) return MINUS_INFINITY;
-#if MASK == FLAGS
+#if MASK == FLAGS || MASK == KEY_FLAGS
   return mask.at(row, key) ? product * scale : MINUS_INFINITY;
 #elif MASK == BIASES
   return product * scale + WIDEN_MASK(mask.at(row, key));

@@ -1,14 +1,8 @@
-// The forward pass of attention, after attention_tiles.cu. STAGE is one of the three functions below.
+// The forward pass of attention, after plain_tiles.cu. STAGE is one of the three functions below.
 
-// What is subtracted from a row's scores: their peak, or 0 if all are hidden.
-INLINE W shift_of(W peak) { return peak == MINUS_INFINITY ? 0 : peak; }
-INLINE W inverse_of(W sum) { return sum == 0 ? 0 : 1 / sum; }
-
-// A row that sees nothing gives zeros, though a hidden value may be infinite.
-INLINE T finished(W mixed, W inverse) { return NARROW(inverse == 0 ? (W)0 : mixed * inverse); }
-
+// A row's peak, its sum and its mixed values, for one split of the keys.
 INLINE W* part_of(const Arguments& p, u32 head, u32 row, u32 split) {
-  return p.parts + ((head * p.rows + row) * p.splits + split) * (2 + p.value_size);
+  return p.workspace + ((head * p.rows + row) * p.splits + split) * (2 + p.value_size);
 }
 
 // A block takes a tile of rows through one split of the keys, with a running softmax.
@@ -62,7 +56,7 @@ template <bool IS_SPLIT> INLINE void attend(const Arguments& p) {
     } else {
       const W inverse = inverse_of(sums[i]);
       if (lane < 2) statistics.at(row, lane) = lane == 0 ? shift_of(peaks[i]) : inverse;
-      UNROLLED(e, OWN_SIZE) if (own_element(e) < p.value_size) results.at(row, own_element(e)) = finished(mixed[i][e], inverse);
+      UNROLLED(e, OWN_SIZE) if (own_element(e) < p.value_size) results.at(row, own_element(e)) = NARROW(normalised(mixed[i][e], inverse));
     }
   }
 }
@@ -84,7 +78,7 @@ INLINE void join_splits(const Arguments& p) {
     mixed = fma(part[2 + element], decay, mixed);
   }
   const W inverse = inverse_of(sum);
-  rows_of_queries(p, p.mixed, head, p.value_size).at(row, element) = finished(mixed, inverse);
+  rows_of_queries(p, p.mixed, head, p.value_size).at(row, element) = NARROW(normalised(mixed, inverse));
   if (element > 0) return;
   const Rows<W> statistics = rows_of_queries(p, p.statistics, head, 2);
   statistics.at(row, 0) = shift_of(peak);

@@ -1,4 +1,4 @@
-// The backward pass of attention, after attention_tiles.cu. STAGE is `complete_queries` or `complete_keys`. Each makes
+// The backward pass of attention, after plain_tiles.cu. STAGE is `complete_queries` or `complete_keys`. Each makes
 // the weights again, so that one block adds up all the terms of a cotangent, in order, and needs no atomics.
 
 struct Head {
@@ -73,8 +73,7 @@ INLINE void complete_keys(const Arguments& p) {
   const Head head = head_of(p, number);
 
   W key_grads[OWN_ROWS][OWN_SIZE] = {}, value_grads[OWN_ROWS][OWN_SIZE] = {};
-  const i64 first_token = first_key > p.lead ? first_key - p.lead : 0;
-  for (u32 first_row = first_token * p.group; first_row < p.rows; first_row += COLUMNS) {
+  for (u32 first_row = first_row_to_reach(p, first_key); first_row < p.rows; first_row += COLUMNS) {
     W weights[OWN_ROWS][OWN_COLUMNS], grads[OWN_ROWS][OWN_COLUMNS];
     multiply(weights, head.keys, first_key, head.queries, first_row, shared);
     multiply(grads, head.values, first_key, head.mixed_grads, first_row, shared);
