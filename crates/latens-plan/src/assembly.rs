@@ -5,11 +5,13 @@
 use latens_ir::Primitive;
 use latens_ir::layout::numel;
 
-use crate::graph::{Demand, Graph, ValueId};
+use crate::graph::{Demand, Graph, OpKind, ValueId};
 
 /// The base of `value`, if that is an update.
+#[inline]
 pub fn base_of(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    graph.is(value, Primitive::UpdateSlice).then(|| graph.args(value)[0].value()).flatten()
+    let is_update = matches!(graph.op(value).kind, OpKind::Primitive(Primitive::UpdateSlice));
+    is_update.then(|| graph.args(value)[0].value()).flatten()
 }
 
 /// The number of elements that an update writes.

@@ -108,7 +108,9 @@ impl<'a> Transform<'a> {
 
     /// The same for an op's operands.
     pub fn operands<'b>(self, inputs: &[Input<'b>]) -> SmallVec<[Input<'b>; 3]> {
-        inputs.iter().map(|input| input.map(|tensor| self.below(tensor))).collect()
+        let mut operands = SmallVec::<[_; 3]>::from_slice(inputs);
+        operands.iter_mut().for_each(|input| *input = input.map(|tensor| self.below(tensor)));
+        operands
     }
 
     /// Refuses a result of the user's function that has the mark of a later transform.

@@ -84,7 +84,6 @@ impl<'a> Guard<'a> {
 impl Value {
     /// Applies a `primitive` with one result on `device`, converting its operands to `compute`. `fill` is the shape
     /// to broadcast the result to.
-    #[inline]
     pub fn apply(
         device: &Device,
         primitive: Primitive,

@@ -9,7 +9,7 @@ use latens_ir::{Dims, err};
 
 pub use self::rules::record;
 use crate::grad::vjp;
-use crate::record::View;
+use crate::record::{Input, View};
 use crate::traced::{Mark, Transform, next_serial};
 use crate::{Error, Result, Tensor};
 
@@ -39,13 +39,21 @@ impl Batch {
         Transform::Batch(self).find(tensor).is_some()
     }
 
+    /// Whether the stacks of these operands broadcast as their examples do: no mapped one lacks an axis.
+    pub fn lines_up(self, inputs: &[Input]) -> bool {
+        let tensors = || inputs.iter().filter_map(|input| input.tensor());
+        let rank = |tensor: &Tensor| tensor.known_shape().map(<[usize]>::len);
+        let most = tensors().filter_map(rank).max();
+        tensors().all(|tensor| rank(tensor) == most || !self.maps(tensor))
+    }
+
     /// An example of `stack`, which has no mark of a later transform.
     pub fn mark(self, stack: Tensor) -> Tensor {
         Mark::Mapped { batch: self, untraced: OnceLock::new() }.on(stack)
     }
 
     /// The stack of the examples of `tensor`, which has no mark of a later transform. It repeats one that is shared.
-    fn stack(self, tensor: &Tensor) -> Result<Tensor> {
+    pub fn stack(self, tensor: &Tensor) -> Result<Tensor> {
         match Transform::Batch(self).find(tensor) {
             Some(traced) => Ok(traced.inner.live().clone()),
             None => tensor.broadcast_to(self.ahead_of(tensor.shape()?)),
@@ -53,7 +61,7 @@ impl Batch {
     }
 
     /// The shape of a stack of examples of `shape`.
-    fn ahead_of(self, shape: &[usize]) -> Dims {
+    pub fn ahead_of(self, shape: &[usize]) -> Dims {
         std::iter::once(self.len).chain(shape.iter().copied()).collect()
     }
 

@@ -1,5 +1,6 @@
 //! What an op hands back to an input.
 
+use latens_ir::layout::is_same;
 use latens_ir::{Dims, ReduceOp};
 
 use super::support::Support;
@@ -13,7 +14,7 @@ pub enum Cotangent {
     /// It may be of a wider dtype than the input, and of a shape that the input was broadcast to.
     Dense(Tensor),
     /// For one region of the input. The rest is zero.
-    Part(Region, Tensor),
+    Part(Box<Region>, Tensor),
 }
 
 /// A cotangent on its way to an input.
@@ -82,8 +83,20 @@ impl Target {
         Target { shape: tensor.known_shape().map(Dims::from_slice), dtype: tensor.dtype(), place: Place::of(tensor) }
     }
 
+    /// Whether `tensor` is just like it, and on one device.
+    pub fn describes(&self, tensor: &Tensor) -> bool {
+        let is_same_shape = |(own, other): (&Dims, &[usize])| is_same(own, other);
+        matches!(&self.place, Place::Device(device) if device == tensor.device())
+            && self.dtype == tensor.dtype()
+            && self.shape.as_ref().zip(tensor.known_shape()).is_some_and(is_same_shape)
+            && tensor.mesh().is_none()
+    }
+
     /// The cotangent in the target's dtype or, to be added up before it is rounded, in the widened one.
     pub fn conform(&self, mut cotangent: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
+        if self.describes(&cotangent) {
+            return Ok(cotangent);
+        }
         cotangent.check()?;
         if let Some(shape) = shape.filter(|shape| cotangent.known_shape() != Some(shape)).cloned() {
             cotangent = op("grad", [&cotangent], Ok(cotangent.dtype().widened()), move |[cotangent]| {

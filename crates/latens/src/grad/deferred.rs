@@ -78,7 +78,8 @@ fn on_tape(
     }
     let op = Op { places: inputs.iter().map(|input| place(&traced, input)).collect(), body };
     let arrays = arrays.iter().map(|array| array.untraced().clone()).collect();
-    Ok(tape.push_continuing(&traced, results, backward(op, inner.into_iter().cloned().collect(), arrays)))
+    let backward = backward(op, inner.into_iter().cloned().collect(), arrays);
+    Ok(tape.push_continuing(&traced, results.into(), backward).into_vec())
 }
 
 #[derive(Clone)]

@@ -86,13 +86,17 @@ impl Forward {
     /// Records an op whose innermost transform this is.
     pub fn record(self: &Arc<Self>, apply: &Apply, inputs: &[Input]) -> Result<Results> {
         let inner = Transform::Forward(self).operands(inputs);
-        let results = apply.all_to(&inner)?;
+        Ok(self.note(apply, inputs, &inner, apply.all_to(&inner)?))
+    }
+
+    /// Gives tangents to the `results` of an op that has been recorded on `inner`: its `inputs`, less this pass's marks.
+    pub fn note(self: &Arc<Self>, apply: &Apply, inputs: &[Input], inner: &[Input], results: Results) -> Results {
         if !results.iter().any(|result| result.dtype().is_float()) {
-            return Ok(results);
+            return results;
         }
         let given = Vec::from_iter(inputs.iter().map(|input| self.tangent(input.tensor()?)));
-        let tangents = tangents_of(apply, &inner, &given, &results);
-        Ok(self.mark_all(results.into_vec(), tangents).into())
+        let tangents = tangents_of(apply, inner, &given, &results);
+        self.mark_all(results.into_vec(), tangents).into()
     }
 
     /// Gives tangents to the `results` of a composite with its own `vjp`.
@@ -154,7 +158,7 @@ fn tangents_of(apply: &Apply, inputs: &[Input], given: &[Option<&Tensor>], resul
             let mut terms = Vec::new();
             for (at, tangent) in present() {
                 if let Some(vjp) = maps::operand_vjp(op, inputs, result, at)?
-                    && let Cotangent::Dense(term) = vjp(tangent)?
+                    && let Cotangent::Dense(term) = vjp.apply(tangent)?
                 {
                     terms.push(term);
                 }
@@ -182,7 +186,7 @@ fn tangents_of(apply: &Apply, inputs: &[Input], given: &[Option<&Tensor>], resul
                 for (of, grad) in grads.iter().enumerate().filter_map(|(of, grad)| Some((of, grad.as_ref()?))) {
                     for (at, tangent) in present() {
                         let vjp = rules::operand_vjp(apply, inputs, at, results, of)?;
-                        pairs.extend(vjp.map(|vjp| vjp(grad)).transpose()?.map(|cotangent| (cotangent, tangent)));
+                        pairs.extend(vjp.map(|vjp| vjp.apply(grad)).transpose()?.map(|cotangent| (cotangent, tangent)));
                     }
                 }
                 Ok(pairs)

@@ -3,15 +3,16 @@
 //! Each slope is right over the whole range of its operands, so no rule subtracts from a result that has saturated, or
 //! squares what may overflow. Narrow floats are worked in `F32`, and their cotangents stay so.
 
+use std::borrow::Cow;
 use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, LOG10_E, TAU};
-use std::sync::Arc;
 
 use latens_ir::{MapOp, Primitive};
+use smallvec::smallvec;
 
-use super::Cotangent;
-use super::rules::{OperandVjp, kept};
+use super::operand_vjp::OperandVjp;
+use super::rules::kept;
 use crate::ops::float_limits;
-use crate::record::{Apply, Input};
+use crate::record::{Apply, Constant, Input};
 use crate::{DType, Result, Tensor};
 
 /// Past this size, exp(-x²) underflows in every dtype.
@@ -35,26 +36,32 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
     let wide = result.dtype().widened();
     // Such a result overflows or underflows where its slope in `F32` does not.
     let has_short_range = result.dtype() == DType::F16;
-    // For a formula that needs no casts: it only moves values, or is one op that says what it works in.
+    // For a formula whose ops say what they work in.
+    macro_rules! widely {
+        (|$wide:pat_param, $g:ident $(, $kept:ident)*| $cotangent:expr) => {
+            OperandVjp::Formula {
+                formula: |$wide, $g, kept| {
+                    let [$($kept),*] = kept else { unreachable!("the rule has kept these") };
+                    Ok($cotangent)
+                },
+                wide,
+                kept: smallvec![$($kept()?),*],
+            }
+        };
+    }
+    // For one that only moves values.
     macro_rules! bare {
-        (|$g:ident $(, $kept:ident)*| $cotangent:expr) => {{
-            $(let $kept = $kept()?;)*
-            Arc::new(move |$g: &Tensor| {
-                $(let $kept = &$kept;)*
-                Ok(Cotangent::Dense($cotangent))
-            })
-        }};
+        (|$g:ident $(, $kept:ident)*| $cotangent:expr) => { widely!(|_, $g $(, $kept)*| $cotangent) };
     }
     macro_rules! rule {
         (|$g:ident $(, $kept:ident)*| $cotangent:expr) => {
-            bare!(|$g $(, $kept)*| {
-                let $g = &$g.cast(wide)?;
-                $(let $kept = &$kept.cast(wide)?;)*
+            widely!(|wide, $g $(, $kept)*| {
+                let $g = &*as_dtype($g, wide)?;
+                $(let $kept = &*as_dtype($kept, wide)?;)*
                 $cotangent
             })
         };
     }
-    let in_wide = move |op: MapOp, operands: &[&Tensor]| Apply::new(Primitive::Map(op), wide).on(operands);
     use MapOp::*;
     Ok(Some(match (op, at) {
         _ if is_flat(op, at) => return Ok(None),
@@ -62,9 +69,13 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
         (Neg | Sub, _) => bare!(|g| -g),
         (Select, 1) => bare!(|g, a| a.select(g, 0)?),
         (Select, 2) => bare!(|g, a| a.select(0, g)?),
-        (Mul | MulAdd, _) => bare!(|g, other| in_wide(Mul, &[g, other])?),
-        (Div, 0) => bare!(|g, b| in_wide(Div, &[g, b])?),
-        (Div, _) => bare!(|g, a, b| in_wide(DivSlope, &[g, a, b])?),
+        (Mul | MulAdd, _) | (Div, 0) if let Input::Constant(scalar) = inputs[1 - at] => {
+            let op = if op == Div { Div } else { Mul };
+            OperandVjp::Scale { op, wide, scalar: Constant { is_literal: false, ..scalar } }
+        }
+        (Mul | MulAdd, _) => widely!(|wide, g, other| map_in(wide, Mul, &[g, other])?),
+        (Div, 0) => widely!(|wide, g, b| map_in(wide, Div, &[g, b])?),
+        (Div, _) => widely!(|wide, g, a, b| map_in(wide, DivSlope, &[g, a, b])?),
         (DivSlope, 0 | 1) => rule!(|g, other, c| g.ternary(DivSlope, other, c)?),
         (DivSlope, _) => rule!(|g, c, y| g * (y / c * -2)),
         (Mean, _) => rule!(|g, c| g / c),
@@ -78,10 +89,10 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
         (Ldexp, _) => rule!(|g, b| g.binary(Ldexp, b)?),
         (Sqrt, _) => rule!(|g, y| g / (2 * y)),
         (Exp, _) if has_short_range => rule!(|g, a| g * a.exp()?),
-        (Exp, _) | (ExpDiff, 0) => bare!(|g, y| in_wide(Mul, &[g, y])?),
+        (Exp, _) | (ExpDiff, 0) => widely!(|wide, g, y| map_in(wide, Mul, &[g, y])?),
         (ExpDiff, _) => rule!(|g, y| -g * y),
         (Expm1, _) => rule!(|g, a| g * a.exp()?),
-        (Log, _) => bare!(|g, a| in_wide(Div, &[g, a])?),
+        (Log, _) => widely!(|wide, g, a| map_in(wide, Div, &[g, a])?),
         (Log1p, _) => rule!(|g, a| g / (1 + a)),
         (Log2, _) => rule!(|g, a| g * LOG2_E / a),
         (Log10, _) => rule!(|g, a| g * LOG10_E / a),
@@ -97,10 +108,10 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
         (Atan, _) => rule!(|g, a| over_one_plus_square(g, a)?),
         (Sinh, _) => rule!(|g, a| g * a.cosh()?),
         (Cosh, _) => rule!(|g, a| g * a.sinh()?),
-        (Tanh, _) => bare!(|g, a| in_wide(TanhSlope, &[a])? * g),
+        (Tanh, _) => widely!(|wide, g, a| map_in(wide, TanhSlope, &[a])? * g),
         (TanhSlope, _) => rule!(|g, a, y| g * (y * a.tanh()? * -2)),
         (Sigmoid, _) => rule!(|g, a| (a * 0.5).unary(TanhSlope)? * 0.25 * g),
-        (Gelu, _) => bare!(|g, a| in_wide(GeluSlope, &[a])? * g),
+        (Gelu, _) => widely!(|wide, g, a| map_in(wide, GeluSlope, &[a])? * g),
         (GeluSlope, _) => rule!(|g, a| g * gelu_curvature(a)?),
         (Asinh, _) => rule!(|g, a| g / a.hypot(1)?),
         (Acosh, _) => rule!(|g, a| g / (a - 1).sqrt()? / (a + 1).sqrt()?),
@@ -112,8 +123,16 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
             let own = own * &scale;
             g * over_length(&own, &own.hypot(other * scale)?)?
         }),
-        _ => Arc::new(|_| Err(super::no_rule())),
+        _ => OperandVjp::missing(),
     }))
+}
+
+fn map_in(dtype: DType, op: MapOp, operands: &[&Tensor]) -> Result<Tensor> {
+    Apply::new(Primitive::Map(op), dtype).on(operands)
+}
+
+fn as_dtype(tensor: &Tensor, dtype: DType) -> Result<Cow<'_, Tensor>> {
+    if tensor.dtype() == dtype { Ok(Cow::Borrowed(tensor)) } else { tensor.cast(dtype).map(Cow::Owned) }
 }
 
 /// Whether `op` is constant in operand number `at`, between its steps.

@@ -4,6 +4,7 @@ mod cotangent;
 mod deferred;
 mod forward;
 mod maps;
+mod operand_vjp;
 mod order;
 mod own_rule;
 mod reverse;
@@ -24,7 +25,7 @@ pub(crate) use self::own_rule::{
     Rule, Vjp, attach, attach_elementwise, distinct, keeping, link, moving, vjp, with_elementwise_formula,
     with_formula, with_moving_rule, with_rule, without_rule,
 };
-pub(crate) use self::reverse::record_on_tape;
+pub(crate) use self::reverse::{note_on_tape, record_on_tape};
 pub(crate) use self::support::Reach;
 pub(crate) use self::tape::{Recording, Session, Tape};
 use crate::{Error, Result, Tensor};

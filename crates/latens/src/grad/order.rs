@@ -20,7 +20,7 @@ pub fn by_structure(entries: Vec<Entry>, slots: usize, results: impl Iterator<It
                 ordered.push(entry);
                 continue;
             };
-            let maker = input.as_ref().and_then(|(slot, _)| start(*slot));
+            let maker = input.and_then(|source| start(source.slot));
             path.push((entry, followed + 1));
             path.extend(maker);
         }

@@ -55,7 +55,7 @@ pub fn link(inputs: &[&Tensor], results: Vec<Tensor>, rule: Rule, reach: Reach) 
         Transform::Reverse(tape) => {
             let results = link(&inner, results, rule, reach)?;
             let backward = reverse::backward_of(rule(&inner, &results), reach, &results);
-            Ok(tape.push(inputs, results, backward))
+            Ok(tape.push(inputs, results.into(), backward).into_vec())
         }
     }
 }

@@ -6,8 +6,9 @@ use latens_ir::{Dims, MapOp, Number, Primitive, ReduceOp};
 use smallvec::SmallVec;
 
 use super::cotangent::{Cotangent, Flow, Gradient};
+use super::operand_vjp::OperandVjp;
 use super::own_rule::Vjp;
-use super::rules::{self, OperandVjp};
+use super::rules;
 use super::support::{Reach, Support, Union, confined};
 use super::tape::{Backward, Tape};
 use crate::record::{Apply, Input, Op, Results, View};
@@ -23,9 +24,9 @@ enum Passage {
     /// It stays, and the cotangent is set to zero outside it.
     Confines,
     /// It narrows to where the condition of a `select` has this value.
-    Narrows(Tensor, bool),
+    Narrows(Arc<Tensor>, bool),
     /// It goes through the rule, from a result of this shape.
-    Moves(Dims),
+    Moves(Box<[usize]>),
     /// It becomes the elements that a gather has picked.
     Picks(Arc<rules::Picks>),
 }
@@ -40,17 +41,27 @@ struct Edge {
 /// Records an op whose innermost transform is `tape`.
 pub fn record_on_tape(tape: &Arc<Tape>, apply: &Apply, inputs: &[Input]) -> Result<Results> {
     let inner = Transform::Reverse(tape).operands(inputs);
-    let results = apply.all_to(&inner)?;
+    note_on_tape(tape, apply, inputs, &inner, apply.all_to(&inner)?)
+}
+
+/// Puts on `tape` the `results` of an op that has been recorded on `inner`: its `inputs`, less the tape's marks.
+pub fn note_on_tape(
+    tape: &Arc<Tape>,
+    apply: &Apply,
+    inputs: &[Input],
+    inner: &[Input],
+    results: Results,
+) -> Result<Results> {
     // A VJP is linear, so each pair of a result and an operand has a rule of its own, and the tape adds them up.
     let mut sources = SmallVec::<[_; 3]>::new();
     let mut edges = SmallVec::<[_; 2]>::new();
     for of in (0..results.len()).filter(|&of| results[of].dtype().is_float()) {
         for (at, tensor) in inputs.iter().enumerate().filter_map(|(at, input)| Some((at, input.tensor()?))) {
             if tape.has(tensor)
-                && let Some(vjp) = rules::operand_vjp(apply, &inner, at, &results, of)?
+                && let Some(vjp) = rules::operand_vjp(apply, inner, at, &results, of)?
             {
                 sources.push(tensor);
-                edges.push(Edge { result: of, vjp, passage: Passage::of(apply, &inner, at, &results[of])? });
+                edges.push(Edge { result: of, vjp, passage: Passage::of(apply, inner, at, &results[of])? });
             }
         }
     }
@@ -63,9 +74,13 @@ pub fn record_on_tape(tape: &Arc<Tape>, apply: &Apply, inputs: &[Input]) -> Resu
         edges.reverse();
     }
     let backward = move |grads: &[Option<Gradient>]| {
-        edges.iter().map(|edge| grads[edge.result].as_ref().map(|grad| edge.follow(grad)).transpose()).collect()
+        let mut flows = SmallVec::new();
+        for edge in &edges {
+            flows.push(grads[edge.result].as_ref().map(|grad| edge.follow(grad)).transpose()?);
+        }
+        Ok(flows)
     };
-    Ok(tape.push(&sources, results.into_vec(), Box::new(backward)).into())
+    Ok(tape.push(&sources, results, Box::new(backward)))
 }
 
 impl Passage {
@@ -80,7 +95,7 @@ impl Passage {
             Op::Primitive(Primitive::Map(op)) => match (op, at) {
                 (Copy | Add | Neg | Sub, _) | (MulAdd, 2) => Passage::Stays,
                 (Mul, _) | (Div, 0) if is_ordinary_scalar(inputs[1 - at]) => Passage::Stays,
-                (Select, _) => Passage::Narrows(operand(0), at == 1),
+                (Select, _) => Passage::Narrows(Arc::new(operand(0)), at == 1),
                 _ => Passage::Confines,
             },
             Op::View(View::Broadcast(_) | View::Contiguous | View::Slice(_)) => Passage::Stays,
@@ -94,7 +109,7 @@ impl Passage {
 
 impl Edge {
     fn follow(&self, grad: &Gradient) -> Result<Flow> {
-        let cotangent = (self.vjp)(&grad.tensor)?;
+        let cotangent = self.vjp.apply(&grad.tensor)?;
         let parent = grad.support.as_ref();
         let support = match &self.passage {
             Passage::Ends => None,
@@ -103,13 +118,13 @@ impl Edge {
             Passage::Narrows(condition, is_taken) => {
                 let (condition, is_taken) = (condition.clone(), *is_taken);
                 Some(Support::derived(parent, move |mask| {
-                    let taken = if is_taken { condition.clone() } else { !&condition };
+                    let taken = if is_taken { Tensor::clone(&condition) } else { !&*condition };
                     mask.into_iter().fold(taken, |taken, mask| taken & mask).checked().map(Some)
                 })?)
             }
             Passage::Moves(shape) => {
                 let vjp = self.vjp.clone();
-                moved(parent, shape, move |mask| vjp(mask).map(Some))?
+                moved(parent, shape, move |mask| vjp.apply(mask).map(Some))?
             }
             Passage::Picks(picks) => {
                 let picks = picks.clone();
@@ -128,11 +143,11 @@ fn confine(cotangent: Cotangent, support: Option<&Support>) -> Result<Flow> {
 /// What `vjp` makes of the support of a result of `shape`.
 fn moved(
     support: Option<&Support>,
-    shape: &Dims,
+    shape: &[usize],
     vjp: impl Fn(&Tensor) -> Result<Option<Cotangent>> + Send + 'static,
 ) -> Result<Option<Support>> {
     let Some(support) = support else { return Ok(None) };
-    let shape = shape.clone();
+    let shape = Dims::from_slice(shape);
     let derive = move |mask: Option<Tensor>| match mask.map(|mask| vjp(&mask.broadcast_to(&shape)?)).transpose()? {
         Some(Some(Cotangent::Dense(mask))) => mask.cast(DType::Bool).map(Some),
         _ => Ok(None),
@@ -161,10 +176,10 @@ pub fn backward_of(vjp: Vjp, reach: Reach, results: &[Tensor]) -> Backward {
         let joint = if reach == Reach::Whole { None } else { joint_support(grads)? };
         let parent = joint.as_ref();
         // One run of the rule gives the masks of all the inputs.
-        let masks = Arc::new(parking_lot::Mutex::new(None));
+        let masks = parent.map(|_| Arc::new(parking_lot::Mutex::new(None)));
         let flow = |at: usize, cotangent: Cotangent| match (reach, &shape) {
             (Reach::Elementwise, _) => confine(cotangent, parent),
-            (Reach::Moves, Some(shape)) if parent.is_some() => {
+            (Reach::Moves, Some(shape)) if let Some(masks) = &masks => {
                 let (vjp, masks) = (vjp.clone(), masks.clone());
                 let own = move |mask: &Tensor| {
                     let mut masks = masks.lock();

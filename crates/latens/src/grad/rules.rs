@@ -7,6 +7,7 @@ use latens_ir::layout::{broadcast_shapes, numel};
 use latens_ir::{Dims, MapOp, Primitive, ReduceOp};
 
 use super::cotangent::repeated_axes;
+use super::operand_vjp::OperandVjp;
 use super::scans::{running_product, sums_from_the_end};
 use super::total::is_small_part;
 use super::{Cotangent, maps};
@@ -14,9 +15,6 @@ use crate::nn::channel_last;
 use crate::ops::{fold, iota, is_picked};
 use crate::record::{Apply, Input, Op, Source, View, with_axis};
 use crate::{DType, Keep, Result, Tensor};
-
-/// Gives one operand's cotangent.
-pub type OperandVjp = Arc<dyn Fn(&Tensor) -> Result<Cotangent> + Send + Sync>;
 
 /// The rule that takes the cotangent of result number `of` back to operand number `at`, or `None` if that gives zero.
 pub fn operand_vjp(
@@ -36,7 +34,9 @@ pub fn operand_vjp(
         Op::View(View::Broadcast(_) | View::Contiguous) => rule([], |g, []| Ok(g.clone())),
         Op::View(View::Reshape(_)) => rule([], move |g, []| g.reshaped(&shape)),
         Op::View(View::Permute(order)) => rule([], move |g, []| g.view(View::Permute(inverse(&order)))),
-        Op::View(View::Slice(region)) => Arc::new(move |g| Ok(Cotangent::Part(region.clone(), g.clone()))),
+        Op::View(View::Slice(region)) => {
+            OperandVjp::new(move |g| Ok(Cotangent::Part(Box::new(region.clone()), g.clone())))
+        }
         Op::View(View::Diagonal(first, second)) => rule([], move |g, []| diagonal(g, &shape, first, second)),
         Op::View(View::Windows { axis, step, .. }) => {
             rule([], move |g, []| super::windows::overlap_add(g, axis, shape[axis], step))
@@ -64,7 +64,7 @@ pub fn operand_vjp(
                     Ok(maps::over_length(&scaled, &scaled.norm(&axes)?)? * g.reshaped(&reduced)?)
                 }),
                 // A product of floats has a rule of its own.
-                ReduceOp::Prod | ReduceOp::Significands => Arc::new(|_| Err(super::no_rule())),
+                ReduceOp::Prod | ReduceOp::Significands => OperandVjp::missing(),
                 // Ties share it equally.
                 ReduceOp::Max | ReduceOp::Min => rule([operand(0)?, result.clone()], move |g, [x, y]| {
                     let is_it = x.eq(y.reshaped(&reduced)?)? | x.isnan()?;
@@ -105,7 +105,7 @@ pub fn operand_vjp(
             | Primitive::SegmentSum
             | Primitive::Scatter { .. }
             | latens_ir::signed!(),
-        ) => Arc::new(|_| Err(super::no_rule())),
+        ) => OperandVjp::missing(),
         Op::Compact(_) | Op::Primitive(Primitive::Compact | Primitive::Argsort(_) | Primitive::Sort(_)) => {
             return Ok(None);
         }
@@ -128,7 +128,7 @@ fn rule<const N: usize>(
     formula: impl Fn(&Tensor, [&Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> OperandVjp {
     let formula = Arc::new(formula);
-    Arc::new(move |g| {
+    OperandVjp::new(move |g| {
         if g.known_shape().is_some() {
             return formula(g, kept.each_ref()).map(Cotangent::Dense);
         }

@@ -77,7 +77,8 @@ pub fn mask_of(support: Option<&Support>) -> Result<Option<Tensor>> {
 
 /// `cotangent`, with zeros outside `support`.
 pub fn confined(cotangent: Tensor, support: Option<&Support>) -> Result<Tensor> {
-    mask_of(support)?.map_or(Ok(cotangent.clone()), |mask| mask.select(cotangent, 0))
+    let Some(mask) = mask_of(support)? else { return Ok(cotangent) };
+    mask.select(cotangent, 0)
 }
 
 /// The supports of the cotangents of one tensor.

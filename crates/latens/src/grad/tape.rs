@@ -11,7 +11,7 @@ use std::thread::ThreadId;
 use latens_ir::Site;
 use latens_runtime::call::{site, within};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::cotangent::{Flow, Gradient, Target};
 use super::order::by_structure;
@@ -19,11 +19,16 @@ use super::own_rule::Vjp;
 use super::reverse::backward_of;
 use super::support::Reach;
 use super::total::Total;
+use crate::record::Results;
 use crate::traced::{Mark, Transform, next_serial};
 use crate::{Result, Tensor};
 
 /// Gives what flows to each input, from the gradients of the results. At least one result has one.
 pub type Backward = Box<dyn Fn(&[Option<Gradient>]) -> Result<SmallVec<[Option<Flow>; 2]>> + Send + Sync>;
+
+thread_local! {
+    static THREAD: ThreadId = std::thread::current().id();
+}
 
 pub struct Tape {
     pub serial: u64,
@@ -37,18 +42,26 @@ pub struct Tape {
 struct Log {
     entries: Vec<Entry>,
     slots: usize,
+    targets: Vec<Target>,
     /// Whether another thread has made an entry, so that their order may differ from run to run.
     is_shared: bool,
 }
 
 pub struct Entry {
     site: Site,
-    /// The slot of each input that is on the tape.
-    pub inputs: SmallVec<[Option<(usize, Target)>; 2]>,
+    /// One for each input that is on the tape.
+    pub inputs: SmallVec<[Option<Source>; 2]>,
     pub results: Range<usize>,
     /// Whether `backward` first takes the gradients of the inputs so far, and includes them in what it gives.
     continues: bool,
     backward: Backward,
+}
+
+/// An input's slot, and the number of its target.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub slot: usize,
+    target: usize,
 }
 
 /// An open tape. Once this is gone, the tensors that were on it are just their inner ones.
@@ -63,6 +76,7 @@ pub struct Recording {
 /// Where a backward pass starts and ends.
 struct Ends {
     slots: usize,
+    targets: Vec<Target>,
     parameters: Vec<Option<usize>>,
     results: Vec<Option<(usize, Target)>>,
 }
@@ -85,53 +99,58 @@ impl Tape {
     }
 
     /// Notes an op, and returns its results with the floats among them on this tape.
-    pub fn push(self: &Arc<Self>, inputs: &[&Tensor], results: Vec<Tensor>, backward: Backward) -> Vec<Tensor> {
+    pub fn push(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward) -> Results {
         self.note(inputs, results, backward, false)
     }
 
     /// The same, for an op of one input and one result that no other transform is to see.
     pub fn push_rule(self: &Arc<Self>, input: &Tensor, result: Tensor, vjp: Vjp) -> Tensor {
-        self.push(&[input], vec![result], backward_of(vjp, Reach::Whole, &[])).swap_remove(0)
+        self.push(&[input], smallvec![result], backward_of(vjp, Reach::Whole, &[])).swap_remove(0)
     }
 
     /// The same, for an entry that [continues](Entry::continues). Every input must be on this tape.
-    pub fn push_continuing(
-        self: &Arc<Self>,
-        inputs: &[&Tensor],
-        results: Vec<Tensor>,
-        backward: Backward,
-    ) -> Vec<Tensor> {
+    pub fn push_continuing(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward) -> Results {
         self.note(inputs, results, backward, true)
     }
 
-    fn note(
-        self: &Arc<Self>,
-        inputs: &[&Tensor],
-        results: Vec<Tensor>,
-        backward: Backward,
-        continues: bool,
-    ) -> Vec<Tensor> {
-        let inputs = inputs.iter().map(|input| self.slot_and_target(input)).collect();
+    fn note(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward, continues: bool) -> Results {
         let mut log = self.log.lock();
         // Another thread may have ended the call meanwhile.
         if !self.is_open() {
             return results;
         }
+        let mut sources = SmallVec::new();
+        for input in inputs {
+            sources.push(self.slot_of(input).map(|slot| Source { slot, target: log.target_of(input) }));
+        }
         let slots = log.slots..log.slots + results.len();
         log.slots = slots.end;
-        log.is_shared |= std::thread::current().id() != self.owner;
-        log.entries.push(Entry { site: site(), inputs, results: slots.clone(), continues, backward });
-        let mark = |(result, slot): (Tensor, _)| match result.dtype().is_float() {
-            true => Mark::Taped { tape: self.clone(), slot }.on(result),
-            false => result,
-        };
-        results.into_iter().zip(slots).map(mark).collect()
+        log.is_shared |= THREAD.with(|&thread| thread != self.owner);
+        log.entries.push(Entry { site: site(), inputs: sources, results: slots.clone(), continues, backward });
+        let mut marked = Results::new();
+        for (result, slot) in results.into_iter().zip(slots) {
+            let is_float = result.dtype().is_float();
+            marked.push(if is_float { Mark::Taped { tape: self.clone(), slot }.on(result) } else { result });
+        }
+        marked
     }
 
     fn close(&self) -> Log {
         let mut log = self.log.lock();
         self.is_open.store(false, Relaxed);
         std::mem::take(&mut *log)
+    }
+}
+
+impl Log {
+    /// The number of a target that describes `tensor`. Most tensors are like one of the last few.
+    fn target_of(&mut self, tensor: &Tensor) -> usize {
+        const RECENT: usize = 4;
+        let known = (0..self.targets.len()).rev().take(RECENT).find(|&at| self.targets[at].describes(tensor));
+        known.unwrap_or_else(|| {
+            self.targets.push(Target::of(tensor));
+            self.targets.len() - 1
+        })
     }
 }
 
@@ -159,11 +178,11 @@ impl Session {
     pub fn close(self, parameters: &[Tensor], results: &[Tensor]) -> Recording {
         let parameters = parameters.iter().map(|parameter| self.0.slot_of(parameter)).collect();
         let results = Vec::from_iter(results.iter().map(|result| self.0.slot_and_target(result)));
-        let Log { mut entries, slots, is_shared } = self.0.close();
+        let Log { mut entries, slots, targets, is_shared } = self.0.close();
         if is_shared {
             entries = by_structure(entries, slots, results.iter().flatten().map(|(slot, _)| *slot));
         }
-        Recording { entries, ends: Ends { slots, parameters, results } }
+        Recording { entries, ends: Ends { slots, targets, parameters, results } }
     }
 }
 
@@ -201,7 +220,7 @@ impl Ends {
         }
         for entry in entries {
             let site = entry.borrow().site;
-            within(site, || entry.borrow().run(&mut totals))?;
+            within(site, || entry.borrow().run(&mut totals, &self.targets))?;
         }
         let total = |slot: &Option<usize>| slot.map_or(Ok(None), |slot| totals[slot].take_unrounded());
         within(call, || self.parameters.iter().map(total).collect())
@@ -209,22 +228,22 @@ impl Ends {
 }
 
 impl Entry {
-    fn run(&self, totals: &mut [Total]) -> Result<()> {
+    fn run(&self, totals: &mut [Total], targets: &[Target]) -> Result<()> {
         if totals[self.results.clone()].iter().all(Total::is_empty) {
             return Ok(());
         }
         let mut grads = SmallVec::<[_; 2]>::new();
-        for (slot, _) in self.inputs.iter().flatten().filter(|_| self.continues) {
-            grads.push(totals[*slot].take_unrounded()?);
+        for source in self.inputs.iter().flatten().filter(|_| self.continues) {
+            grads.push(totals[source.slot].take_unrounded()?);
         }
         for slot in self.results.clone() {
             grads.push(totals[slot].take()?);
         }
-        let flows = (self.backward)(&grads)?;
+        let mut flows = (self.backward)(&grads)?;
         drop(grads);
-        for (input, flow) in self.inputs.iter().zip(flows) {
-            if let (Some((slot, target)), Some(flow)) = (input, flow) {
-                totals[*slot].add(flow, target)?;
+        for (input, flow) in self.inputs.iter().zip(&mut flows) {
+            if let (Some(source), Some(flow)) = (input, flow.take()) {
+                totals[source.slot].add(flow, &targets[source.target])?;
             }
         }
         Ok(())

@@ -66,7 +66,7 @@ impl Total {
             }
             Cotangent::Part(region, part) => {
                 self.rare(target).support.add(Some(&region), support);
-                self.add_part(region, target.conform(part, None)?.cast(dtype)?, target)
+                self.add_part(*region, target.conform(part, None)?.cast(dtype)?, target)
             }
         }
     }
@@ -79,7 +79,9 @@ impl Total {
     pub fn take(&mut self) -> Result<Option<Gradient>> {
         let dtype = self.dtype;
         let Some((mut gradient, dtype)) = self.take_unrounded()?.zip(dtype) else { return Ok(None) };
-        gradient.tensor = gradient.tensor.cast(dtype)?;
+        if gradient.tensor.dtype() != dtype {
+            gradient.tensor = gradient.tensor.cast(dtype)?;
+        }
         Ok(Some(gradient))
     }
 
@@ -128,7 +130,12 @@ impl Total {
         Ok(())
     }
 
+    #[inline]
     fn add_parts(&mut self) -> Result<()> {
+        if self.rare.is_some() { self.assemble_parts() } else { Ok(()) }
+    }
+
+    fn assemble_parts(&mut self) -> Result<()> {
         let Some(Rare { shape: Some(shape), parts, .. }) = self.rare.as_deref_mut() else { return Ok(()) };
         let Some(Parts { list, .. }) = parts.take() else { return Ok(()) };
         let covers = list.iter().map(|(region, _)| numel(&region.shape())).sum::<usize>() == numel(shape);

@@ -10,6 +10,7 @@ use super::search::search;
 use crate::args::{Argument, select_region};
 use crate::grad;
 use crate::record::{Apply, Guard, Region, Source, Span, View, call, defer, op, op_many, with_axis};
+use crate::traced::Transform;
 use crate::{Axes, Axis, DType, Operand, Result, Scalar, Shifts, Side, SliceItem, Tensor, Tensors};
 
 /// Parts whose runs are no longer than this would each write only pieces of cache lines.
@@ -186,7 +187,12 @@ impl Tensor {
                 if moved == 0 {
                     return Ok(x);
                 }
-                Tensor::concat([x.narrow(axis, len - moved, moved)?, x.narrow(axis, 0, len - moved)?], axis)
+                let rest = len - moved;
+                let roll = |x: &[&Tensor]| {
+                    Ok(vec![Tensor::concat([x[0].narrow(axis, rest, moved)?, x[0].narrow(axis, 0, rest)?], axis)?])
+                };
+                let roll_back = |_: &[&Tensor], _: &[Tensor]| grad::vjp(move |g| Ok(vec![Some(g.roll(rest, axis)?)]));
+                Ok(grad::with_moving_rule(&[&x], &roll, &roll_back)?.swap_remove(0))
             })
         })
     }
@@ -301,6 +307,10 @@ fn regions(parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Vec<Region
 }
 
 fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
+    if let Some(Transform::Batch(batch)) = Transform::innermost(parts.iter().copied()) {
+        let stacks = parts.iter().map(|part| batch.stack(part)).collect::<Result<Vec<_>>>()?;
+        return Ok(batch.mark(side_by_side(&Vec::from_iter(&stacks), &batch.ahead_of(shape), axis + 1, dtype)?));
+    }
     if let Some(joined) = Tensor::of_partial_sums(parts, shape, |parts| side_by_side(parts, shape, axis, dtype)) {
         return joined;
     }
@@ -310,7 +320,7 @@ fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -
     if numel(shape) >= LARGE && !are_equal && parts.len() <= 4 && parts.iter().all(is_narrow) {
         return interleave(parts, shape, axis, dtype);
     }
-    let home = parts.iter().find(|part| part.mesh().is_some() || part.is_mapped()).unwrap_or(&parts[0]);
+    let home = parts.iter().find(|part| part.mesh().is_some()).unwrap_or(&parts[0]);
     let empty = Source::Empty.over(shape, dtype, *home)?;
     regions(parts, shape, axis)?
         .into_iter()

@@ -1,10 +1,10 @@
 //! Records a scalar op: promotes its operands and encodes its scalars.
 
-use latens_ir::{DType, Error, MapOp, Number, Primitive, Result, ensure, err};
+use latens_ir::{DType, Error, MapOp, Number, Primitive, Result, Site, ensure, err};
 
 use super::undefined;
 use crate::args::Argument;
-use crate::record::{Apply, Constant, Input, admit, call, is_crosswise};
+use crate::record::{Apply, Constant, Input, admit, call, is_crosswise, try_map};
 use crate::tensor::Repr;
 use crate::{Operand, Tensor, complex};
 
@@ -12,7 +12,11 @@ use crate::{Operand, Tensor, complex};
 #[track_caller]
 #[inline]
 pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; N]) -> Result<Tensor> {
-    call(name, || record_array(op, &arguments))
+    record_at(Site::here(name), op, &arguments)
+}
+
+fn record_at(site: Site, op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
+    latens_runtime::call::within(site, || record(op, arguments))
 }
 
 /// Tries to make `tensor` the result of an operator on itself and `other`, in the quick way that a
@@ -22,44 +26,43 @@ pub fn map<const N: usize>(name: &'static str, op: MapOp, arguments: [Argument; 
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
     let Repr::Plain(value) = &mut tensor.0 else { return false };
     let dtype = value.dtype();
-    let Some(input) = plain_operand(other, op, dtype) else { return false };
+    let is_plain = |input: &Input| input.tensor().is_none_or(|own| own.plain_value().is_some()) && !is_crosswise(input);
+    let Some(input) = operand_in(dtype, op, other).filter(is_plain) else { return false };
     op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
         && (is_first || op != MapOp::Rem)
         && !undefined::needs_check(op, dtype, other)
-        && call(op.name(), || Ok(value.try_update(op, input, is_first))).is_ok_and(|is_done| is_done)
+        && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
 }
 
-/// `argument` for the runtime, if it is of `dtype` and no transform, mesh or order in memory has a say.
+/// `argument` as an operand of `op`, if it is of `dtype` or a scalar that fits it.
 #[inline(always)]
-fn plain_operand(argument: Argument<'_>, op: MapOp, dtype: DType) -> Option<latens_runtime::Input<'_>> {
-    let input = match argument {
-        Argument::Tensor(tensor @ Tensor(Repr::Plain(value))) if value.dtype() == dtype => Input::Tensor(tensor),
-        Argument::Scalar(number) if number.promote(dtype) == dtype => Input::Constant(constant(number, op, dtype)?),
-        _ => return None,
-    };
-    (!is_crosswise(&input)).then(|| input.operand())
+fn operand_in(dtype: DType, op: MapOp, argument: Argument<'_>) -> Option<Input<'_>> {
+    match argument {
+        Argument::Tensor(tensor) if tensor.dtype() == dtype => Some(Input::Tensor(tensor)),
+        Argument::Scalar(number) if number.promote(dtype) == dtype => constant(number, op, dtype).map(Input::Constant),
+        _ => None,
+    }
 }
 
-/// As [`record`], but quicker where plain tensors of one dtype meet.
-#[inline(never)]
-fn record_array<const N: usize>(op: MapOp, arguments: &[Argument; N]) -> Result<Tensor> {
-    let quickly = || {
-        let conditions = usize::from(op == MapOp::Select);
-        let Tensor(Repr::Plain(leader)) = arguments[conditions..].iter().find_map(|argument| argument.tensor())? else {
-            return None;
-        };
-        let dtype = leader.dtype();
-        let keeps_dtype = op == MapOp::Select || op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype);
-        if !keeps_dtype || (N == 2 && undefined::needs_check(op, dtype, arguments[N - 1])) {
-            return None;
-        }
-        let mut inputs = [latens_runtime::Input::Value(leader); N];
-        for (at, input) in inputs.iter_mut().enumerate() {
-            *input = plain_operand(arguments[at], op, if at < conditions { DType::Bool } else { dtype })?;
-        }
-        leader.try_map(op, dtype, &inputs)
-    };
-    quickly().map_or_else(|| record(op, arguments), |value| Ok(Tensor::plain(value)))
+fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
+    record_in_one_dtype(op, arguments).unwrap_or_else(|| record_promoted(op, arguments))
+}
+
+/// The short path, where tensors of one dtype meet.
+#[inline]
+fn record_in_one_dtype(op: MapOp, arguments: &[Argument]) -> Option<Result<Tensor>> {
+    let conditions = usize::from(op == MapOp::Select);
+    let leader = arguments[conditions..].iter().find_map(|argument| argument.tensor())?;
+    let dtype = leader.dtype();
+    let keeps_dtype = op == MapOp::Select || op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype);
+    if !keeps_dtype || dtype.is_complex() || matches!(*arguments, [_, b] if undefined::needs_check(op, dtype, b)) {
+        return None;
+    }
+    let mut inputs = [Input::Tensor(leader); 3];
+    for (at, (input, &argument)) in inputs.iter_mut().zip(arguments).enumerate() {
+        *input = operand_in(if at < conditions { DType::Bool } else { dtype }, op, argument)?;
+    }
+    try_map(op, dtype, &inputs[..arguments.len()])
 }
 
 /// A scalar operand of `op`, or `None` if working in `compute` would lose it.
@@ -78,7 +81,8 @@ pub fn is_in_single_range(value: f64) -> bool {
     single.is_normal() || f64::from(single) == value || value.is_nan()
 }
 
-fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
+#[inline(never)]
+fn record_promoted(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     let first = arguments.iter().find_map(|argument| argument.tensor()).expect("one operand is a tensor");
     let (mut tensors, mut count) = ([first; 3], 0);
     for tensor in arguments.iter().filter_map(|argument| argument.tensor()) {
@@ -95,7 +99,6 @@ fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
 }
 
 /// Records `op`, working in `compute`. If a scalar is out of that float's range, it works in `F64` and then rounds.
-#[inline]
 pub fn map_in(compute: DType, op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     let first = arguments.iter().find_map(|argument| argument.tensor()).expect("one operand is a tensor");
     let mut inputs = [Input::Tensor(first); 3];
@@ -115,15 +118,15 @@ pub fn map_in(compute: DType, op: MapOp, arguments: &[Argument]) -> Result<Tenso
 /// Scalar ops that have no public method, as steps of the current call.
 impl Tensor {
     pub(crate) fn unary(&self, op: MapOp) -> Result<Tensor> {
-        record_array(op, &[Argument::Tensor(self)])
+        record(op, &[Argument::Tensor(self)])
     }
 
     pub(crate) fn binary(&self, op: MapOp, b: impl Operand) -> Result<Tensor> {
-        record_array(op, &[Argument::Tensor(self), b.argument()])
+        record(op, &[Argument::Tensor(self), b.argument()])
     }
 
     pub(crate) fn ternary(&self, op: MapOp, b: impl Operand, c: impl Operand) -> Result<Tensor> {
-        record_array(op, &[Argument::Tensor(self), b.argument(), c.argument()])
+        record(op, &[Argument::Tensor(self), b.argument(), c.argument()])
     }
 }
 

@@ -10,20 +10,22 @@ use latens_runtime::Value;
 
 use super::map::{map, promote, try_update};
 use crate::args::Argument;
-use crate::{Complex, Operand, Scalar, Tensor};
+use crate::{Complex, Error, Operand, Scalar, Tensor};
 
 #[track_caller]
 #[inline]
 fn operator<const N: usize>(op: MapOp, tensor: &Tensor, arguments: [Argument; N]) -> Tensor {
-    map(op.name(), op, arguments).unwrap_or_else(|error| {
-        let promoted = promote(&arguments);
-        Tensor::plain(Value::failed(&tensor.device().0, op.compute_dtype(promoted).unwrap_or(promoted), error))
-    })
+    map(op.name(), op, arguments).unwrap_or_else(|error| failed(op, tensor, &arguments, error))
+}
+
+#[cold]
+fn failed(op: MapOp, tensor: &Tensor, arguments: &[Argument], error: Error) -> Tensor {
+    let promoted = promote(arguments);
+    Tensor::plain(Value::failed(&tensor.device().0, op.compute_dtype(promoted).unwrap_or(promoted), error))
 }
 
 /// Replaces `tensor` by the result of `op` on it and `other`.
 #[track_caller]
-#[inline]
 fn update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) {
     if !try_update(tensor, op, other, is_first) {
         let own = Argument::Tensor(tensor);

@@ -1,10 +1,11 @@
 //! Public calls: the user's line, the checks on their inputs, and bodies that must wait for a shape.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use latens_ir::{Site, ensure, err};
+use latens_runtime::call::within;
 use latens_runtime::{HostArray, Value};
-
 use smallvec::SmallVec;
 
 use crate::tensor::Repr;
@@ -18,7 +19,7 @@ pub type Body = Arc<dyn Fn(&[Tensor], Vec<HostArray>) -> Result<Vec<Tensor>> + S
 #[track_caller]
 #[inline]
 pub fn call<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
-    latens_runtime::call::within(Site::here(name), body)
+    within(Site::here(name), body)
 }
 
 /// The public op `name`, whose result has `dtype`. See [`Body`] for what `body` may do.
@@ -30,18 +31,40 @@ pub fn op<const N: usize>(
     dtype: Result<DType>,
     body: impl Fn([&Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    call(name, || {
+    let site = Site::here(name);
+    match at_once(site, inputs, dtype, &body)? {
+        Break(result) => Ok(result),
+        Continue(dtype) => later(site, inputs, dtype, Box::new(body)),
+    }
+}
+
+type OpBody<const N: usize> = dyn Fn([&Tensor; N]) -> Result<Tensor> + Send + Sync;
+
+/// The result of an op, or else its dtype if it has to wait. The body is dynamic, so that it is compiled only once.
+#[inline(never)]
+fn at_once<const N: usize>(
+    site: Site,
+    inputs: [&Tensor; N],
+    dtype: Result<DType>,
+    body: &OpBody<N>,
+) -> Result<ControlFlow<Tensor, DType>> {
+    within(site, || {
         let is_ordinary = are_ordinary(&inputs) && dtype.as_ref().is_ok_and(|dtype| !dtype.is_complex());
-        let must_wait = !is_ordinary && must_wait(name, &inputs, &dtype)?;
+        let must_wait = !is_ordinary && must_wait(site.op, &inputs, &dtype)?;
         let dtype = dtype?;
         if must_wait {
-            let body = move |inputs: &[Tensor], _| Ok(vec![body(std::array::from_fn(|at| &inputs[at]))?]);
-            return Ok(defer(&inputs, &[], &[dtype], body)?.swap_remove(0));
+            return Ok(Continue(dtype));
         }
         let result = body(inputs)?.checked()?;
-        debug_assert_eq!(result.dtype(), dtype, "{name} promised another dtype");
-        if is_ordinary { Ok(result) } else { grad::distinct(result, &inputs) }
+        debug_assert_eq!(result.dtype(), dtype, "{} promised another dtype", site.op);
+        if is_ordinary { Ok(result) } else { grad::distinct(result, &inputs) }.map(Break)
     })
+}
+
+#[inline(never)]
+fn later<const N: usize>(site: Site, inputs: [&Tensor; N], dtype: DType, body: Box<OpBody<N>>) -> Result<Tensor> {
+    let body = move |inputs: &[Tensor], _| Ok(vec![body(std::array::from_fn(|at| &inputs[at]))?]);
+    within(site, || Ok(defer(&inputs, &[], &[dtype], body)?.swap_remove(0)))
 }
 
 /// Whether all are plain, on one device, and of shapes that never depended on data.
@@ -69,7 +92,20 @@ pub fn op_many<const M: usize>(
     dtypes: Result<[DType; M]>,
     body: impl Fn(&[Tensor]) -> Result<[Tensor; M]> + Send + Sync + 'static,
 ) -> Result<[Tensor; M]> {
-    call(name, || {
+    many(Site::here(name), inputs, dtypes, Box::new(body))
+}
+
+type ManyBody<const M: usize> = dyn Fn(&[Tensor]) -> Result<[Tensor; M]> + Send + Sync;
+
+#[inline(never)]
+fn many<const M: usize>(
+    site: Site,
+    inputs: &[&Tensor],
+    dtypes: Result<[DType; M]>,
+    body: Box<ManyBody<M>>,
+) -> Result<[Tensor; M]> {
+    let name = site.op;
+    within(site, || {
         admit(inputs)?;
         let dtypes = dtypes?;
         complex::admit(name, inputs)?;
@@ -84,7 +120,6 @@ pub fn op_many<const M: usize>(
 
 /// Checks that no input has failed and that they can be used together. Returns whether all have shapes,
 /// which it waits for if one is sharded.
-#[inline]
 pub fn admit(inputs: &[&Tensor]) -> Result<bool> {
     if are_ordinary(inputs) {
         return Ok(true);

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::product::product;
 use super::{Apply, Constant, Input, Op, Results, View, order, with_axis};
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Records an op with any number of results.
 pub fn record_all(apply: &Apply, inputs: &[Input]) -> Result<Results> {
@@ -23,7 +23,6 @@ pub fn record_all(apply: &Apply, inputs: &[Input]) -> Result<Results> {
 }
 
 /// Records an op with one result.
-#[inline]
 pub fn record(apply: &Apply, inputs: &[Input]) -> Result<Tensor> {
     let value = |at: usize| inputs[at].tensor().expect("only a map takes scalars").first_value();
     match apply.op {
@@ -55,7 +54,8 @@ pub fn record(apply: &Apply, inputs: &[Input]) -> Result<Tensor> {
         }
         Op::Primitive(primitive) => {
             if apply.guard.is_none()
-                && let Some(result) = unguarded(primitive, apply.compute, inputs)?
+                && inputs.iter().any(order::is_crosswise)
+                && let Some(result) = order::record(primitive, apply.compute, inputs)?
             {
                 return Ok(Tensor::plain(result));
             }
@@ -65,22 +65,6 @@ pub fn record(apply: &Apply, inputs: &[Input]) -> Result<Tensor> {
         }
     }
     .map(Tensor::plain)
-}
-
-/// Records an op that has a better way than the general one: in the order of its operands, or as a common map.
-#[inline]
-fn unguarded(primitive: Primitive, compute: DType, inputs: &[Input]) -> Result<Option<Value>> {
-    if inputs.iter().any(order::is_crosswise) {
-        return order::record(primitive, compute, inputs);
-    }
-    let Primitive::Map(op) = primitive else { return Ok(None) };
-    let leader = inputs.iter().find_map(|input| input.tensor()).expect("one operand is a tensor").first_value();
-    Ok(match *inputs {
-        [a] => leader.try_map(op, compute, &[a.operand()]),
-        [a, b] => leader.try_map(op, compute, &[a.operand(), b.operand()]),
-        [a, b, c] => leader.try_map(op, compute, &[a.operand(), b.operand(), c.operand()]),
-        _ => None,
-    })
 }
 
 /// Calls `record` with the operands of `primitive`, each contiguous if it must be.
@@ -144,7 +128,6 @@ fn reduce_views(apply: &Apply, reduce: Primitive, [(a, of_a), (b, of_b)]: [(&Val
     on_views(apply, reduce, [(a, of_a.broadcast(&shape)?), (b, of_b.broadcast(&shape)?)])
 }
 
-#[inline]
 pub fn view_of(value: &Value, view: &View) -> Result<Value> {
     match view.of(&*value.layout()?)? {
         Some(_) if matches!(view, View::Contiguous) => Ok(value.clone()),

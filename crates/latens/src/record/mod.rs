@@ -3,6 +3,7 @@
 mod call;
 mod constant;
 mod local;
+mod map;
 mod op;
 mod order;
 mod product;
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 pub use self::call::{Body, admit, call, defer, is_shaped_by_data, op, op_many, try_array};
 pub use self::constant::{Constant, with_literals};
 pub use self::local::record_all as record_locally;
+pub use self::map::try_map;
 pub use self::op::Op;
 pub use self::order::is_crosswise;
 pub use self::source::{Home, Source};
@@ -110,8 +112,13 @@ impl<'a> Apply<'a> {
     }
 
     /// Records an op with one result. At least one operand must be a tensor.
-    #[inline]
     pub fn to(&self, inputs: &[Input]) -> Result<Tensor> {
+        if let Op::Primitive(Primitive::Map(op)) = self.op
+            && self.guard.is_none()
+            && let Some(result) = try_map(op, self.compute, inputs)
+        {
+            return result;
+        }
         let is_plain = |tensor: &Tensor| tensor.plain_value().is_some();
         if inputs.iter().all(|input| input.tensor().is_none_or(is_plain))
             && self.guard.as_ref().is_none_or(|guard| is_plain(guard.bad) && is_plain(guard.payload))

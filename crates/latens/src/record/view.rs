@@ -4,6 +4,7 @@ use latens_ir::{Dims, Layout};
 use smallvec::SmallVec;
 
 use super::{Apply, Input, Op};
+use crate::traced::Transform;
 use crate::{Result, Tensor};
 
 /// Evenly spaced indices along one axis.
@@ -131,6 +132,9 @@ impl Tensor {
             let skipped = if layout.shape.contains(&0) { 0 } else { start as isize * layout.strides[axis] };
             layout.offset = layout.offset.wrapping_add_signed(skipped);
             return value.view(layout).map(Tensor::plain);
+        }
+        if let Some(Transform::Batch(batch)) = Transform::innermost([self]) {
+            return Ok(batch.mark(batch.stack(self)?.narrow(axis + 1, start, len)?));
         }
         self.view(View::Slice(Region::along(self.shape()?, axis, start, len)))
     }
