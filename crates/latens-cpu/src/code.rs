@@ -8,6 +8,7 @@ use latens_ir::random::Word;
 use smallvec::SmallVec;
 
 use crate::fold::{Fold, Rows, StrandFolder};
+use crate::gather::Picks;
 use crate::lanes::{LANES, Loop};
 use crate::machine::Routine;
 use crate::walk::Walk;
@@ -52,8 +53,7 @@ pub enum Work {
     Gather {
         place: Place,
         index: Register,
-        len: usize,
-        stride: isize,
+        picks: Picks,
     },
     /// With `direct`, the result may be made where it will be stored.
     Map {
@@ -129,6 +129,15 @@ pub struct Code {
 }
 
 impl Code {
+    /// How many operands read each register.
+    pub fn count_uses(&self) -> Vec<usize> {
+        let mut uses = vec![0; self.registers];
+        for instruction in self.before.iter().chain(&self.body).chain(&self.after) {
+            instruction.work.operands().into_iter().for_each(|register| uses[register] += 1);
+        }
+        uses
+    }
+
     /// The chunks in a register of elements.
     pub fn element_room(&self) -> usize {
         let columns = if self.tiling == Tiling::Columns { 1 } else { self.tile.1 };

@@ -1,22 +1,18 @@
 //! Turns a kernel into the instructions of the tile interpreter.
 
-use latens_ir::kernel::{Action, Kernel, Level, MAX_RESIDENT_ROW, Register};
-use latens_ir::{DType, MapOp, ReduceOp, Result};
+use latens_ir::kernel::{Action, Kernel, Level, Register};
+use latens_ir::{DType, MapOp, Result, Width};
 
 use crate::code::{Code, Instruction, Place, Tiling, Work};
-use crate::fold::{self, Fold, StrandFolder};
+use crate::fold::{self, Fold};
+use crate::gather::{MAX_NARROW_BOUND, Picks};
 use crate::lanes::LANES;
 use crate::machine::Vectors;
+use crate::tiling::{IN_PLACE_TILE, Source, Tiles, column_dot, has_dense_rows, uncast};
 use crate::unrolling::{self, Unrolled};
 use crate::walk::Walk;
 use crate::{blocking, prefetch, runs, scalar_ops};
 
-/// The elements in a tile: small enough that a few registers stay in the first-level cache.
-const TILE: usize = fold::BLOCK;
-/// The same where elements need no registers: they are folded in place, or one routine does all the work.
-const IN_PLACE_TILE: usize = 128 * TILE;
-/// With more rows than this, a tile of one column is worth its overhead.
-const MAX_BAND_ROWS: usize = 128;
 /// A few registers that hold rows of this length stay in a core's second-level cache, or its share of the third.
 pub const MAX_KEPT_ROW: usize = 1 << 17;
 
@@ -33,7 +29,7 @@ pub fn compile(kernel: &Kernel, Options { reorders, vectors }: Options) -> Resul
     if !reorders {
         return compile_as_it_is(kernel, None, vectors);
     }
-    match unrolling::unrolled(kernel) {
+    match (!has_dense_rows(kernel)).then(|| unrolling::unrolled(kernel)).flatten() {
         Some(Unrolled { kernel, origins }) => compile_as_it_is(&kernel, Some(&origins), vectors),
         None => compile_as_it_is(blocking::blocked(kernel).as_ref().unwrap_or(kernel), None, vectors),
     }
@@ -42,24 +38,7 @@ pub fn compile(kernel: &Kernel, Options { reorders, vectors }: Options) -> Resul
 /// Without `origins`, each access starts at its own offset.
 fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors: Option<Vectors>) -> Result<Code> {
     let (row_count, row_len) = (kernel.row_count(), kernel.row_len());
-    let reduces = kernel.reductions().next().is_some();
-    let short_rows = row_len < fold::STRANDS && !kernel.keeps_rows();
-    let by_columns =
-        row_count >= LANES && (short_rows || (kernel.runs_across_rows() && !is_smoother_along_rows(kernel)));
-    let in_place = reduces && if by_columns { only_folds_columns(kernel) } else { only_folds_loads(kernel) };
-    let by_bands = reduces && is_tall_and_narrow(kernel) && !(by_columns && in_place);
-    let in_place = in_place && !by_bands;
-    let (tiling, tile) = if by_bands {
-        (Tiling::Bands, (row_count, (TILE / row_count).next_power_of_two().max(fold::STRANDS)))
-    } else if by_columns {
-        (Tiling::Columns, (row_count.min(TILE), if in_place { fold::BLOCK } else { 1 }))
-    } else if in_place {
-        (Tiling::Rows, ((IN_PLACE_TILE / row_len).next_multiple_of(fold::TOGETHER).min(TILE).min(row_count), row_len))
-    } else if row_len <= TILE || (reduces && row_len <= MAX_RESIDENT_ROW) || kernel.keeps_rows() {
-        (Tiling::Rows, ((TILE / row_len).clamp(1, row_count), row_len))
-    } else {
-        (Tiling::Pieces, (1, TILE))
-    };
+    let Tiles { tiling, tile, in_place } = Tiles::of(kernel);
     let count = kernel.instructions.len();
     let [scalars, before, body, after] = [(); 4].map(|()| Vec::new());
     let (folds, registers) = (Vec::new(), 2 * count + 1);
@@ -86,7 +65,8 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
         }
     }
     let late = kernel.after_reduction();
-    let mut compiler = Compiler { kernel, origins, code, in_place, late, stores, spread: vec![false; count] };
+    let steady = steady_lengths(kernel);
+    let mut compiler = Compiler { kernel, origins, code, in_place, late, steady, stores, spread: vec![false; count] };
     for at in 0..count {
         compiler.instruction(at)?;
     }
@@ -99,8 +79,9 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
         });
         compiler.code.ahead = ahead.collect();
     }
-    let work = compiler.code.body.iter().filter_map(|instruction| kernel.instructions.get(instruction.register));
-    compiler.code.work = work.map(|instruction| weight(kernel, instruction)).sum::<usize>().max(1);
+    compiler.drop_unused_casts();
+    let weights = compiler.code.body.iter().map(|instruction| weight(kernel, &compiler.code, instruction));
+    compiler.code.work = weights.sum::<usize>().max(1);
     if let Some(vectors) = vectors {
         runs::replace(kernel, &mut compiler.code, vectors);
     }
@@ -113,99 +94,49 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
     Ok(compiler.assign_room())
 }
 
-/// About how long an instruction takes, in vector additions.
-fn weight(kernel: &Kernel, instruction: &latens_ir::kernel::Instruction) -> usize {
+/// For each register, the consecutive elements of the grid that are sure to have one value.
+fn steady_lengths(kernel: &Kernel) -> Vec<usize> {
+    let of_access = |access: usize| {
+        let axes = Vec::from_iter(kernel.axes(access));
+        axes.iter().rev().take_while(|&&(len, stride)| len == 1 || stride == 0).map(|axis| axis.0).product()
+    };
+    let mut lengths = Vec::<usize>::with_capacity(kernel.instructions.len());
+    for instruction in &kernel.instructions {
+        let own = match instruction.action {
+            Action::Load { access, .. }
+            | Action::Gather { access, .. }
+            | Action::Position { access }
+            | Action::Random { access, .. } => of_access(access),
+            _ => usize::MAX,
+        };
+        let least = instruction.action.operands().iter().map(|&operand| lengths[operand]).fold(own, usize::min);
+        lengths.push(if instruction.level == Level::Row { least.max(kernel.row_len()) } else { least });
+    }
+    lengths
+}
+
+/// About how long an instruction takes for each element, in vector additions of 32-bit elements.
+fn weight(kernel: &Kernel, code: &Code, instruction: &Instruction) -> usize {
     /// An instruction that takes its elements one at a time, or is a polynomial.
     const SLOW: usize = 12;
-    let is_strided = |access: usize| kernel.axes(access).all(|(_, stride)| stride.abs() != 1);
-    match instruction.action {
+    /// One that shuffles them.
+    const SHUFFLING: usize = 4;
+    let is_formula =
+        || matches!(kernel.instructions[instruction.register].action, Action::Map(op, _) if !op.is_exact());
+    let vectors = if instruction.width == Width::Eight { 2 } else { 1 };
+    match &instruction.work {
+        Work::Reduce { .. } if code.tiling == Tiling::Rows && fold::goes_across(code.tile.0, code.row_len) => SLOW,
         _ if instruction.level == Level::Row => 1,
-        Action::Map(op, _) if !op.is_exact() => SLOW,
-        Action::Gather { .. } | Action::Random { .. } => SLOW,
-        Action::Load { access, .. } | Action::Store { access, .. } if is_strided(access) => SLOW,
-        _ => 1,
-    }
-}
-
-/// Whether the kernel does nothing with elements but fold them straight from evenly spaced rows, as a product
-/// with a vector does.
-fn only_folds_loads(kernel: &Kernel) -> bool {
-    let is_plain = |instruction: &latens_ir::kernel::Instruction| match (&instruction.action, instruction.level) {
-        (Action::Reduce(op, values), _) => {
-            let sources = [values[0], values[values.len() - 1]].map(|at| uncast(kernel, at));
-            let dtypes = sources.map(|source| source.dtype);
-            let widens =
-                *op == ReduceOp::Dot && instruction.dtype == DType::F32 && fold::widening_dot(dtypes).is_some();
-            sources.iter().all(|source| source.level == Level::Element && matches!(source.action, Action::Load { .. }))
-                && (widens || dtypes == [instruction.dtype; 2])
-        }
-        // Only reductions can use it, and they are checked above.
-        (Action::Cast(_), Level::Element) => true,
-        (&Action::Load { access, .. }, Level::Element) => {
-            let strides = &kernel.accesses[access];
-            Walk::new(kernel.columns.iter().zip(&strides.columns)).even_stride() == Some(1)
-                && Walk::new(kernel.rows.iter().zip(&strides.rows)).even_stride().is_some()
-        }
-        (_, level) => level == Level::Row,
-    };
-    kernel.row_len() <= fold::MAX_ROW && kernel.instructions.iter().all(is_plain)
-}
-
-/// Whether the kernel does nothing with elements but multiply a matrix, whose columns are consecutive, by a vector.
-fn only_folds_columns(kernel: &Kernel) -> bool {
-    kernel.instructions.iter().enumerate().all(|(at, instruction)| match instruction.action {
-        Action::Reduce(..) => column_dot(kernel, at).is_some(),
-        Action::Load { .. } | Action::Cast(_) => true,
-        _ => instruction.level == Level::Row,
-    })
-}
-
-/// A buffer, an access and a dtype.
-type Source = (usize, usize, DType);
-
-/// If this reduction is such a product: its loop, its matrix and its vector.
-fn column_dot(kernel: &Kernel, at: Register) -> Option<(StrandFolder, [Source; 2])> {
-    let instruction = &kernel.instructions[at];
-    let (Action::Reduce(ReduceOp::Dot, values), DType::F32) = (&instruction.action, instruction.dtype) else {
-        return None;
-    };
-    let with_row_stride = |stride: isize| {
-        values.iter().map(|&value| uncast(kernel, value)).find_map(|source| {
-            let Action::Load { buffer, access } = source.action else { return None };
-            let strides = &kernel.accesses[access];
-            let is_even = Walk::new(kernel.rows.iter().zip(&strides.rows)).even_stride() == Some(stride)
-                && Walk::new(kernel.columns.iter().zip(&strides.columns)).even_stride().is_some();
-            is_even.then_some((buffer, access, source.dtype))
-        })
-    };
-    let sources = [with_row_stride(1)?, with_row_stride(0)?];
-    Some((fold::column_dot(sources.map(|(_, _, dtype)| dtype))?, sources))
-}
-
-/// Whether a kernel folds few long rows that lie side by side, as the sums of a table's columns do.
-fn is_tall_and_narrow(kernel: &Kernel) -> bool {
-    (2..=MAX_BAND_ROWS).contains(&kernel.row_count()) && kernel.row_len() > fold::STRANDS && kernel.runs_across_rows()
-}
-
-/// Whether long rows are quicker to walk than columns, as when the last row axis is a vector's few coordinates.
-fn is_smoother_along_rows(kernel: &Kernel) -> bool {
-    let moved = |instruction: &latens_ir::kernel::Instruction| match instruction.action {
-        Action::Load { access, .. } | Action::Store { access, .. } | Action::Gather { access, .. } => {
-            (instruction.level == Level::Element).then_some(&kernel.accesses[access])
-        }
-        _ => None,
-    };
-    let accesses = || kernel.instructions.iter().filter_map(moved);
-    let across: usize = accesses().map(|access| Walk::new(kernel.rows.iter().zip(&access.rows)).roughness()).sum();
-    let along: usize = accesses().map(|access| Walk::new(kernel.columns.iter().zip(&access.columns)).roughness()).sum();
-    along < across
-}
-
-/// The instruction that sets `register`, or its operand's if it is a cast.
-fn uncast(kernel: &Kernel, register: Register) -> &latens_ir::kernel::Instruction {
-    match kernel.instructions[register].action {
-        Action::Cast(value) => &kernel.instructions[value],
-        _ => &kernel.instructions[register],
+        Work::Gather { picks, .. } if picks.are_runs => SHUFFLING,
+        Work::Gather { .. } | Work::Random { .. } => SLOW,
+        Work::Load(place) | Work::Store(place, _) => match place.walk.roughness() {
+            _ if place.walk.blocks().is_some() => SHUFFLING,
+            0 => vectors,
+            1 => SHUFFLING,
+            _ => SLOW,
+        },
+        Work::Map { .. } if is_formula() => vectors * SLOW,
+        _ => vectors,
     }
 }
 
@@ -216,6 +147,8 @@ struct Compiler<'a> {
     /// Whether elements are folded where they are, and never loaded.
     in_place: bool,
     late: Vec<bool>,
+    /// See [`steady_lengths`].
+    steady: Vec<usize>,
     /// The buffer and the access of each register's first store.
     stores: Vec<Option<(usize, usize)>>,
     /// Whether a register has been spread, into the register that is a kernel's length further on.
@@ -236,12 +169,15 @@ impl Compiler<'_> {
             }
             Action::Load { .. } | Action::Cast(_) if self.in_place && level == Level::Element => return Ok(()),
             Action::Load { buffer, access } => Work::Load(self.place(buffer, access, level)),
-            Action::Gather { buffer, access, index, len, stride } => Work::Gather {
-                place: self.place(buffer, access, level),
-                index: self.operand(index, level),
-                len,
-                stride,
-            },
+            Action::Gather { buffer, access, index, len, stride } => {
+                let place = self.place(buffer, access, level);
+                let is_along_rows =
+                    level == Level::Element && matches!(self.code.tiling, Tiling::Rows | Tiling::Pieces);
+                let are_runs = is_along_rows && matches!(place.walk.inner(), (run, 1) if run <= self.steady[index]);
+                let index = self.narrow_index(index, at).filter(|_| len <= MAX_NARROW_BOUND).unwrap_or(index);
+                let picks = Picks { bound: len, stride, dtype: instructions[index].dtype, are_runs };
+                Work::Gather { place, index: self.operand(index, level), picks }
+            }
             Action::Cast(value) => {
                 let body = scalar_ops::cast(instructions[value].dtype, dtype)?;
                 Work::Map { body, operands: [value, unused, unused], direct: self.store_of(at) }
@@ -297,6 +233,26 @@ impl Compiler<'_> {
         };
         phase.push(Instruction { work, level, width: dtype.width(), register: at, room: 0 });
         Ok(())
+    }
+
+    /// The 32-bit register that the `index` of a `gather` is cast from. One 64-bit value would halve a routine's lanes.
+    fn narrow_index(&self, index: Register, gather: Register) -> Option<Register> {
+        let instructions = &self.kernel.instructions;
+        let Action::Cast(narrow) = instructions[index].action else { return None };
+        // A load may be overwritten once its cast has been made.
+        let writes =
+            |at: Register| self.stores[at].is_some() || matches!(instructions[at].action, Action::Store { .. });
+        let may_be_lost = matches!(instructions[narrow].action, Action::Load { .. }) && (index..gather).any(writes);
+        (matches!(instructions[narrow].dtype, DType::I32 | DType::U32) && !may_be_lost).then_some(narrow)
+    }
+
+    /// Those are the casts that gathers do without.
+    fn drop_unused_casts(&mut self) {
+        let uses = self.code.count_uses();
+        let is_unused = |each: &Instruction| matches!(each.work, Work::Map { .. }) && uses[each.register] == 0;
+        for phase in [&mut self.code.before, &mut self.code.body, &mut self.code.after] {
+            phase.retain(|each| !is_unused(each));
+        }
     }
 
     /// The register that holds `value` at `level`. In a tile of one row or one column, a row's

@@ -105,7 +105,7 @@ struct Factoriser<T> {
 impl<T: Element> Factoriser<T> {
     fn new(task: Factoring, footprint: Footprint) -> Self {
         let each = Factorisation { method: method(task.factor), rows: task.rows, columns: task.columns };
-        let threads = threads::pool().filter(|_| each.threads() == 1).map_or(1, |pool| pool.current_num_threads());
+        let threads = if each.threads() == 1 { threads::count() } else { 1 };
         let workers = threads.min(task.batch).min(each.work().saturating_mul(task.batch).div_ceil(MIN_DETACHED_WORK));
         let scratch_bytes = T::scratch_bytes(&each).next_multiple_of(ALIGNMENT);
         Factoriser { task, each, footprint, workers, scratch_bytes, element: PhantomData }

@@ -110,7 +110,7 @@ impl Compiled {
         let segment = (unit / code.tile.0).max(code.row_len / MAX_SEGMENTS).max(BLOCK).next_power_of_two();
         if code.tiling == Tiling::Rows || tiles >= FEW_TILES || code.row_len <= segment {
             // Long runs keep the prefetching going.
-            let runs = RUNS_PER_THREAD * threads::pool().map_or(1, |pool| pool.current_num_threads());
+            let runs = RUNS_PER_THREAD * threads::count();
             let each = (unit / (code.tile.0 * code.row_len)).max(tiles / runs).max(1);
             share(tiles.div_ceil(each), &|interpreter, unit| whole_rows(interpreter, piece(unit, each, tiles)));
             return;

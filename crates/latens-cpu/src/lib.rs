@@ -4,6 +4,7 @@
 
 mod attention;
 mod blocking;
+mod blocks;
 mod code;
 mod compile;
 mod compound;
@@ -13,6 +14,7 @@ mod factor;
 mod fft;
 mod fold;
 mod fused;
+mod gather;
 mod host;
 mod lanes;
 mod machine;
@@ -31,6 +33,7 @@ mod sequences;
 mod tests;
 mod threads;
 mod tile;
+mod tiling;
 mod tiny_product;
 mod tiny_solver;
 mod unrolling;

@@ -2,11 +2,11 @@
 //!
 //! Each takes a walk and a span of it. The walk must stay inside the buffer, and the register must hold the span.
 
-use std::hint::select_unpredictable as select;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use crate::blocks::{SQUARE, copy_runs, fill_runs, transpose};
 use crate::lanes::{LANES, Lane, vectorised};
-use crate::walk::{Abreast, Run, Walk};
+use crate::walk::{Block, Blocks, Run, Walk};
 
 /// The position that a walk starts from, the number of the first element, and how many there are.
 pub type Span = (isize, usize, usize);
@@ -14,12 +14,17 @@ pub type Span = (isize, usize, usize);
 pub unsafe fn load<T: Copy>(walk: &Walk, (base, first, len): Span, source: *const T, out: *mut T) {
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(Abreast { first: Run { start, stride, len }, count }) = walk.abreast(base, first, len) {
-            for along in 0..len {
-                let from = source.offset(start + along as isize * stride);
-                (0..count).for_each(|run| out.add(run * len + along).write(from.add(run).read()));
-            }
-            return;
+        if let Some(blocks) = blocks_of(walk, len) {
+            return walk.for_each_block(base, first, len, |done, Block { first: run, runs, apart }| {
+                let (from, out) = (source.offset(run.start), out.add(done));
+                match blocks {
+                    Blocks::Short => copy_runs(runs, run.len * size_of::<T>(), |number| {
+                        (from.offset(number as isize * apart).cast(), out.add(number * run.len).cast())
+                    }),
+                    Blocks::Repeats => fill_runs(from, apart, run.len, from_raw_parts_mut(out, runs * run.len)),
+                    Blocks::Transposed => transpose((from, run.stride), (out, run.len as isize), [run.len, runs]),
+                }
+            });
         }
         let is_done = walk.by_table(base, first, len, |done, start, offsets| {
             let (from, out) = (source.wrapping_offset(start), from_raw_parts_mut(out.add(done), offsets.len()));
@@ -43,6 +48,12 @@ pub unsafe fn load<T: Copy>(walk: &Walk, (base, first, len): Span, source: *cons
             },
         );
     }
+}
+
+/// How `len` elements of a walk are moved by blocks, if they have enough runs for that.
+#[inline]
+fn blocks_of(walk: &Walk, len: usize) -> Option<Blocks> {
+    walk.blocks().filter(|_| len >= SQUARE * walk.inner().0)
 }
 
 /// A stride that the compiler knows becomes whole loads and shuffles.
@@ -73,12 +84,17 @@ unsafe fn copy_strided<T: Copy>(from: *const T, stride: isize, out: &mut [T]) {
 pub unsafe fn store<T: Copy>(walk: &Walk, (base, first, len): Span, value: Lane, target: *mut T) {
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(Abreast { first: Run { start, stride, len }, count }) = walk.abreast(base, first, len) {
-            for along in 0..len {
-                let out = target.offset(start + along as isize * stride);
-                (0..count).for_each(|run| out.add(run).write(value.get(run * len + along)));
-            }
-            return;
+        if let Some(blocks @ (Blocks::Short | Blocks::Transposed)) = blocks_of(walk, len).filter(|_| !value.is_splat())
+        {
+            return walk.for_each_block(base, first, len, |done, Block { first: run, runs, apart }| {
+                let (from, out) = (value.at.cast::<T>().add(done), target.offset(run.start));
+                if blocks == Blocks::Transposed {
+                    return transpose((from, run.len as isize), (out, run.stride), [runs, run.len]);
+                }
+                copy_runs(runs, run.len * size_of::<T>(), |number| {
+                    (from.add(number * run.len).cast(), out.offset(number as isize * apart).cast())
+                });
+            });
         }
         let is_done = walk.by_table(base, first, len, move |done, start, offsets| {
             for (at, &offset) in offsets.iter().enumerate() {
@@ -123,97 +139,6 @@ pub unsafe fn positions(walk: &Walk, (base, first, len): Span, out: *mut i64) {
     );
 }
 
-/// What a gather adds to each position: `index` steps of `stride`, along an axis of `bound` elements.
-#[derive(Clone, Copy)]
-pub struct Picks {
-    pub index: Lane,
-    pub bound: usize,
-    pub stride: isize,
-}
-
-impl Picks {
-    /// An index that is out of range, which a check reports, picks the first element.
-    #[inline(always)]
-    unsafe fn offset(self, element: usize) -> isize {
-        // SAFETY: the lane has an index for each element.
-        let index = unsafe { self.index.get::<i64>(element) };
-        if (index as u64) < self.bound as u64 {
-            return index as isize * self.stride;
-        }
-        std::hint::cold_path();
-        let from_end = index.wrapping_add(self.bound as i64);
-        select((from_end as u64) < self.bound as u64, from_end as isize, 0) * self.stride
-    }
-
-    /// The indices of `len` elements from number `first`, if they are many, and none is negative or out of range.
-    #[inline(always)]
-    unsafe fn in_range<'a>(self, first: usize, len: usize) -> Option<&'a [u64]> {
-        if self.index.is_splat() || len < LANES {
-            return None;
-        }
-        // SAFETY: as above.
-        let indices = unsafe { from_raw_parts(self.index.at.cast::<u64>().add(first), len) };
-        let mut is_outside = false;
-        vectorised(
-            #[inline(always)]
-            || is_outside = indices.iter().fold(0, |most, &index| index.max(most)) >= self.bound as u64,
-        );
-        (!is_outside).then_some(indices)
-    }
-
-    /// Whether `len` elements from number `first` have one index, as those of a row that is picked whole do.
-    #[inline(always)]
-    unsafe fn are_equal(self, first: usize, len: usize) -> bool {
-        if self.index.is_splat() {
-            return true;
-        }
-        // SAFETY: as above.
-        let indices = unsafe { from_raw_parts(self.index.at.cast::<i64>().add(first), len) };
-        indices[0] == indices[len - 1] && indices.iter().fold(0, |any, index| any | (index ^ indices[0])) == 0
-    }
-}
-
-pub unsafe fn gather<T: Copy>(walk: &Walk, (base, first, len): Span, source: *const T, picks: Picks, out: *mut T) {
-    // SAFETY: the caller's promise, and every offset is one of the axis that the footprint covers.
-    unsafe {
-        let is_done = walk.by_table(base, first, len, move |done, start, offsets| {
-            for (at, &offset) in (done..).zip(offsets) {
-                out.add(at).write(source.offset(start + offset + picks.offset(at)).read());
-            }
-        });
-        if is_done {
-            return;
-        }
-        walk.for_each(base, first, len, move |done, Run { start, stride, len }| {
-            let (from, out) = (source.offset(start), from_raw_parts_mut(out.add(done), len));
-            if stride == 1 && len >= LANES && picks.are_equal(done, len) {
-                return from.offset(picks.offset(done)).copy_to_nonoverlapping(out.as_mut_ptr(), len);
-            }
-            if (stride, picks.stride) == (0, 1)
-                && let Some(indices) = picks.in_range(done, len)
-            {
-                return out.iter_mut().zip(indices).for_each(|(out, &index)| *out = from.add(index as usize).read());
-            }
-            for (at, out) in out.iter_mut().enumerate() {
-                *out = from.offset(at as isize * stride + picks.offset(done + at)).read();
-            }
-        });
-    }
-}
-
-/// Fills each row of `out` with its own element of `value`.
-pub unsafe fn spread<T: Copy>(value: Lane, row_len: usize, out: &mut [T]) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let done = match row_len {
-            ..=4 => spread_short::<T, 4>(value, row_len, out),
-            5..=LANES => spread_short::<T, LANES>(value, row_len, out),
-            _ => 0,
-        };
-        out.chunks_exact_mut(row_len).enumerate().skip(done).for_each(|(at, row)| row.fill(value.get(at)));
-    }
-}
-
 /// Fills `out` with the first `period` elements of `value`, again and again.
 pub unsafe fn cycle<T: Copy>(value: Lane, period: usize, out: &mut [T]) {
     // SAFETY: the caller's promise.
@@ -223,15 +148,4 @@ pub unsafe fn cycle<T: Copy>(value: Lane, period: usize, out: &mut [T]) {
         out.copy_within(..done.min(out.len() - done), done);
         done *= 2;
     }
-}
-
-/// Writes `N` elements for each row, and lets the next row overwrite the excess. It returns how many rows had room.
-#[inline(always)]
-unsafe fn spread_short<T: Copy, const N: usize>(value: Lane, row_len: usize, out: &mut [T]) -> usize {
-    let rows = out.len().checked_sub(N).map_or(0, |room| room / row_len + 1);
-    for row in 0..rows {
-        // SAFETY: the lane has an element for each row, and these rows are `N` elements from the end.
-        unsafe { out.as_mut_ptr().add(row * row_len).cast::<[T; N]>().write([value.get(row); N]) };
-    }
-    rows
 }

@@ -22,7 +22,7 @@ pub fn replace(kernel: &Kernel, code: &mut Code, vectors: Vectors) {
         tiling: code.tiling,
         grid: [code.row_count, code.row_len],
         uniform: uniform_registers(kernel),
-        uses: count_uses(code),
+        uses: code.count_uses(),
         streams: vec![None; code.registers],
         states: vec![State::Ready; code.registers],
         done: Vec::new(),
@@ -36,18 +36,10 @@ pub fn replace(kernel: &Kernel, code: &mut Code, vectors: Vectors) {
         finder.phase(&mut code.after, Level::Row);
     }
     finder.phase(&mut code.body, Level::Element);
-    let uses = count_uses(code);
+    let uses = code.count_uses();
     for phase in [&mut code.before, &mut code.body, &mut code.after] {
         phase.retain(|each| uses[each.register] > 0 || !matches!(each.work, Work::Load(_) | Work::Spread(_)));
     }
-}
-
-fn count_uses(code: &Code) -> Vec<usize> {
-    let mut uses = vec![0; code.registers];
-    for instruction in code.before.iter().chain(&code.body).chain(&code.after) {
-        instruction.work.operands().into_iter().for_each(|register| uses[register] += 1);
-    }
-    uses
 }
 
 /// Whether each register has one value for the whole kernel, which the interpreter keeps as a splat.

@@ -173,7 +173,7 @@ impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scattering<T, I> {
     fn new(task: Scatter, footprint: Footprint) -> Self {
         let strips = task.outer * task.inner.div_ceil(STRIP);
         let parts = (task.count / MIN_SHARED.max(TERMS_FOR_OWN_SUM * task.bins)).clamp(1, MAX_PARTS);
-        let threads = threads::pool().map_or(1, |pool| pool.current_num_threads());
+        let threads = threads::count();
         let workers = threads.min(strips).min((task.terms() + task.sums()).div_ceil(MIN_SHARED));
         let sets = if parts > 1 { strips * parts } else { workers };
         let pitch = (task.bins * task.inner.min(STRIP)).next_multiple_of(ALIGNMENT / size_of::<T::Sum>());

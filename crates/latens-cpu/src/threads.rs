@@ -1,29 +1,52 @@
 //! The threads that kernels run on.
 
 use std::any::Any;
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use latens_dense::NoRoom;
 use latens_ir::{Error, Result, err};
 use parking_lot::{Mutex, RwLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-/// Not rayon's global pool: a user's tasks could fill that one while they wait for these kernels.
-static POOL: OnceLock<ThreadPool> = OnceLock::new();
+/// The threads that a kernel may use, with the one that launches it.
+pub fn count() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+        asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get)
+    });
+    *COUNT
+}
 
-/// The pool, unless the system refuses to start its threads. It is then asked again the next time.
-fn started() -> Option<&'static ThreadPool> {
-    POOL.get().or_else(|| {
-        let pool = ThreadPoolBuilder::new().thread_name(|index| format!("latens-cpu-{index}")).build().ok()?;
-        Some(POOL.get_or_init(|| pool))
+/// A pool, unless the system refuses to start its threads. It is then asked again the next time.
+///
+/// It is not rayon's global one: a user's tasks could fill that while they wait for these kernels.
+fn started(pool: &'static OnceLock<ThreadPool>, name: &'static str, threads: usize) -> Option<&'static ThreadPool> {
+    pool.get().or_else(|| {
+        let builder = ThreadPoolBuilder::new().num_threads(threads);
+        let new = builder.thread_name(move |index| format!("latens-{name}-{index}")).build().ok()?;
+        Some(pool.get_or_init(|| new))
     })
 }
 
-/// The pool, unless there is only one thread to be had.
+/// The pool for work that its caller only waits for.
+fn whole_pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<ThreadPool> = OnceLock::new();
+    started(&POOL, "pool", count())
+}
+
+/// That pool, unless there is only one thread to be had.
 pub fn pool() -> Option<&'static ThreadPool> {
-    started().filter(|pool| pool.current_num_threads() > 1)
+    (count() > 1).then(whole_pool).flatten()
+}
+
+/// The pool for work that its caller shares in. A busy thread of a pool wakes the others, so one more than there are
+/// free cores would keep taking the caller's.
+fn helpers() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<ThreadPool> = OnceLock::new();
+    (count() > 1).then(|| started(&POOL, "help", count() - 1)).flatten()
 }
 
 /// Hands out the numbers below a count, each once.
@@ -62,8 +85,8 @@ impl Offer {
 /// once, and waits only for the helpers that have started, so a busy core holds up one unit at most.
 pub fn share(units: usize, work: impl Fn(&Queue) + Sync) {
     let queue = Queue { next: AtomicUsize::new(0), count: units };
-    match (units > 1).then(pool).flatten() {
-        Some(pool) => offer(pool, pool.current_num_threads().min(units) - 1, &|| work(&queue)),
+    match (units > 1).then(helpers).flatten() {
+        Some(pool) => offer(pool, count().min(units) - 1, &|| work(&queue)),
         None => work(&queue),
     }
 }
@@ -99,7 +122,7 @@ pub fn share_dense(units: usize, work: impl Fn(&Queue) + Sync) -> Result<()> {
 
 /// Runs calls of `latens-dense` that use the whole pool, for up to `products` products at once.
 pub fn install_dense(products: usize, work: impl FnOnce() + Send) -> Result<()> {
-    let pool = started().ok_or_else(|| err!(OutOfMemory, "the system refused to start the CPU's threads"))?;
+    let pool = whole_pool().ok_or_else(|| err!(OutOfMemory, "the system refused to start the CPU's threads"))?;
     pool.install(|| latens_dense::prepare_pool(products).map(|()| work())).map_err(out_of_memory)
 }
 

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::code::{Call, Code, Instruction, Origin, Place, Tiling, Work};
-use crate::fold::{Columns, MAX_ROW, Pairwise, Rows, Strands};
+use crate::fold::{self, Columns, MAX_ROW, Pairwise, Rows, Strands};
+use crate::gather::gather;
 use crate::lanes::{Chunk, LANES, Lane, by_width};
-use crate::moves::{self, Picks};
 use crate::prefetch::{self, Backlog};
 use crate::threads::Shared;
-use crate::{memory, random};
+use crate::{blocks, memory, moves, random};
 
 /// How far ahead a column is asked for, so that it arrives while those before it are worked on.
 const COLUMNS_AHEAD: usize = 2;
@@ -258,11 +258,11 @@ impl<'a> Interpreter<'a> {
                     });
                     lane(room, size, len)
                 }
-                &Work::Gather { ref place, index, len: bound, stride } => {
-                    let picks = Picks { index: self.registers[index], bound, stride };
+                &Work::Gather { ref place, index, picks } => {
+                    let indices = self.registers[index];
                     let source = self.bindings.buffers[place.buffer].get();
                     let span = (self.base(place), first, len);
-                    by_width!(width, T => moves::gather::<T>(&place.walk, span, source.cast(), picks, room.cast()));
+                    by_width!(width, T => gather::<T>(&place.walk, span, source.cast(), picks, indices, room.cast()));
                     lane(room, size, len)
                 }
                 Work::Spread(value) => {
@@ -274,7 +274,7 @@ impl<'a> Interpreter<'a> {
                         let out = std::slice::from_raw_parts_mut(room.cast::<T>(), len);
                         match self.code.tiling {
                             Tiling::Bands => moves::cycle(value, self.rows.len(), out),
-                            _ => moves::spread(value, row_len, out),
+                            _ => blocks::fill_runs(value.at.cast(), 1, row_len, out),
                         }
                     });
                     Lane { at: room.cast(), step: size }
@@ -432,11 +432,16 @@ impl<'a> Interpreter<'a> {
                 strands.push_band(fold, operands, [rows, len], self.last, blocks);
                 return Lane::UNUSED;
             }
+            let spare = |at: usize| room.add(rows.div_ceil(LANES) + at * (rows * len).div_ceil(LANES));
+            if self.code.tiling == Tiling::Rows && fold::goes_across(rows, len) {
+                fold.across(room.cast(), operands, [spare(0).cast(), spare(1).cast()], width, [rows, len]);
+                return lane(room, size, rows);
+            }
             let dense = [0, 1].map(|at| {
                 if !operands[at].is_splat() {
                     return operands[at].at;
                 }
-                let spare = room.add(rows.div_ceil(LANES) + at * (rows * len).div_ceil(LANES));
+                let spare = spare(at);
                 by_width!(width, T => std::slice::from_raw_parts_mut(spare.cast::<T>(), rows * len).fill(operands[at].get(0)));
                 spare.cast_const().cast()
             });

@@ -3,6 +3,8 @@
 use latens_ir::Layout;
 use smallvec::SmallVec;
 
+use crate::blocks::SQUARE;
+
 /// Evenly spaced elements of a buffer.
 #[derive(Clone, Copy)]
 pub struct Run {
@@ -16,14 +18,31 @@ pub struct Run {
 const MIN_RUN: usize = 16;
 /// The most elements in that table.
 const TABLE: usize = 256;
-/// The fewest runs that are moved side by side.
-const MIN_ABREAST: usize = 8;
+/// The greatest stride that is read by whole vectors and shuffles.
+pub const MAX_SHUFFLED: usize = 4;
+/// The fewest elements in a block. Finding a smaller one would take longer than moving it.
+const MIN_BLOCK: usize = 48;
+/// Longer runs are moved well one at a time.
+const MAX_SHORT_RUN: usize = 32;
 
-/// Whole runs that lie side by side in memory, as the columns of a row-major matrix do.
+/// Runs of one length that are evenly spaced.
 #[derive(Clone, Copy)]
-pub struct Abreast {
+pub struct Block {
     pub first: Run,
-    pub count: usize,
+    pub runs: usize,
+    /// From the start of one run to that of the next.
+    pub apart: isize,
+}
+
+/// What the blocks of a walk are like, if it is best moved by blocks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Blocks {
+    /// Short runs of consecutive elements.
+    Short,
+    /// Short runs that repeat one element.
+    Repeats,
+    /// Runs that lie side by side, as the columns of a row-major matrix do.
+    Transposed,
 }
 
 /// The positions of the first elements of a walk. Every `period` elements they repeat, moved along.
@@ -88,7 +107,7 @@ impl Walk {
         match self.inner {
             _ if self.pattern.is_some() => 2,
             (_, 0 | 1) => 0,
-            (_, -1..=4) => 1,
+            (_, stride) if (-1..=MAX_SHUFFLED as isize).contains(&stride) => 1,
             _ => 2,
         }
     }
@@ -123,16 +142,30 @@ impl Walk {
         Run { start: start + rest as isize * self.outer[0].1, stride, len: len.min(inner - along) }
     }
 
-    /// The `len` elements from number `first`, if they are best moved across their runs. Along a run, each element has a
-    /// line of the cache to itself, and at a stride of a power of two those lines evict each other.
     #[inline]
-    pub fn abreast(&self, base: isize, first: usize, len: usize) -> Option<Abreast> {
-        let (inner, stride) = self.inner;
-        let &(runs, 1) = self.outer.last()? else { return None };
-        let count = len / inner;
-        let is_whole = first.is_multiple_of(inner) && len.is_multiple_of(inner) && first / inner % runs + count <= runs;
-        (is_whole && count >= MIN_ABREAST && stride.unsigned_abs() >= MIN_RUN)
-            .then(|| Abreast { first: self.run(base, first, inner), count })
+    pub fn blocks(&self) -> Option<Blocks> {
+        let (len, stride) = self.inner;
+        let &(runs, apart) = self.outer.last().filter(|(runs, _)| runs * len >= MIN_BLOCK)?;
+        match stride {
+            0 => (len <= MAX_SHORT_RUN).then_some(Blocks::Repeats),
+            1 => (len <= MAX_SHORT_RUN).then_some(Blocks::Short),
+            _ => (apart == 1 && runs.min(len) >= SQUARE).then_some(Blocks::Transposed),
+        }
+    }
+
+    /// Calls `visit` with each block of the `len` elements from number `first`, and the count before it. A part of a run
+    /// is a block of its own.
+    #[inline(always)]
+    pub fn for_each_block(&self, base: isize, first: usize, len: usize, mut visit: impl FnMut(usize, Block)) {
+        let (most, apart) = self.outer.last().copied().unwrap_or((1, 0));
+        let mut done = 0;
+        while done < len {
+            let run = self.run(base, first + done, len - done);
+            let is_whole = run.len == self.inner.0;
+            let runs = if is_whole { ((len - done) / run.len).min(most - (first + done) / run.len % most) } else { 1 };
+            visit(done, Block { first: run, runs, apart });
+            done += runs * run.len;
+        }
     }
 
     /// If its runs are short, calls `visit` with each stretch of the `len` elements from number `first`: the count

@@ -53,7 +53,7 @@ pub fn run<T: Float>(operands: &Operands<T>, gradients: &Gradients<T>) -> Result
     let Sizes { keys, key_size, value_size, .. } = operands.sizes;
     let heads = operands.heads();
     let rows = operands.sizes.rows();
-    let threads = threads::pool().map_or(1, |pool| pool.current_num_threads());
+    let threads = threads::count();
     let is_balanced = PRODUCTS_ONCE * heads.next_multiple_of(threads) <= PRODUCTS_TWICE * heads;
     let is_one_tile = rows <= TILE_ROWS && keys <= TILE_KEYS;
     if is_one_tile || (is_balanced && keys * (key_size + value_size) * size_of::<T>() <= MAX_KEPT_BYTES) {

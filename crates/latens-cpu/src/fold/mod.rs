@@ -16,7 +16,7 @@ pub mod widened;
 use latens_ir::{DType, Error, MapOp, ReduceOp, Result, err};
 
 use crate::compound::Compound;
-use crate::lanes::{Chunk, Loop};
+use crate::lanes::{Chunk, LANES, Loop};
 use crate::math::Real;
 use crate::scalar_ops;
 use rows::fold_rows;
@@ -30,6 +30,11 @@ pub const BLOCK: usize = 1024;
 pub const STRANDS: usize = 32;
 /// The longest row that [`Fold::rows`] takes.
 pub const MAX_ROW: usize = 8 * BLOCK;
+
+/// Whether `rows` rows of `len` elements are folded side by side. Each alone would leave most lanes of a vector idle.
+pub fn goes_across(rows: usize, len: usize) -> bool {
+    len <= STRANDS && rows >= LANES / 2
+}
 
 /// The loops of one reduction in one dtype.
 #[derive(Clone, Copy)]
@@ -96,10 +101,13 @@ impl Fold {
     pub fn new(op: ReduceOp, dtype: DType) -> Result<Fold> {
         let rows: unsafe fn(*mut u8, Rows) = match dtype {
             DType::Bool | DType::U8 => integer_folder!(op, u8),
-            DType::I32 => integer_folder!(op, i32),
-            DType::U32 => integer_folder!(op, u32),
-            DType::I64 => integer_folder!(op, i64),
-            DType::U64 => integer_folder!(op, u64),
+            DType::I32 if op == ReduceOp::Max => row_folder!(i32, i32::MIN, |x, y| x.max(y)),
+            DType::I32 if op == ReduceOp::Min => row_folder!(i32, i32::MAX, |x, y| x.min(y)),
+            DType::I64 if op == ReduceOp::Max => row_folder!(i64, i64::MIN, |x, y| x.max(y)),
+            DType::I64 if op == ReduceOp::Min => row_folder!(i64, i64::MAX, |x, y| x.min(y)),
+            // Wrapping sums and products have the same bits, signed or not.
+            DType::I32 | DType::U32 => integer_folder!(op, u32),
+            DType::I64 | DType::U64 => integer_folder!(op, u64),
             DType::F32 => float_folder!(op, f32),
             DType::F64 => float_folder!(op, f64),
             _ => return Err(missing(op, dtype)),

@@ -1,7 +1,10 @@
 //! The partial results of reductions that span tiles.
 
+use latens_ir::Width;
+
 use super::{BLOCK, Columns, Fold, STRANDS, StrandFolder};
-use crate::lanes::{Chunk, LANES, Lane};
+use crate::blocks::transpose;
+use crate::lanes::{Chunk, LANES, Lane, by_width};
 
 impl Fold {
     fn lane(&self, partial: &[Chunk]) -> Lane {
@@ -19,6 +22,55 @@ impl Fold {
                 Some(multiply_add) => multiply_add.run(out, &[a, b, so_far], len),
                 None => self.join.run(out, &[so_far, a, Lane::UNUSED], len),
             }
+        }
+    }
+
+    /// Joins `strands` strands of `rows` elements, which lie one after another, into the first.
+    ///
+    /// # Safety
+    /// `band` must hold them.
+    unsafe fn join_band(&self, band: *mut u8, mut strands: usize, rows: usize) {
+        let size = self.join.size;
+        let strand = |number: usize| Lane { at: band.wrapping_add(number * rows * size), step: size };
+        while strands > 1 {
+            let half = strands.next_power_of_two() / 2;
+            // SAFETY: both halves are in the band.
+            unsafe { self.join.run(band, &[strand(0), strand(half), Lane::UNUSED], (strands - half) * rows) };
+            strands = half;
+        }
+    }
+
+    /// Folds `rows` rows of `len` elements for which [`goes_across`](super::goes_across) holds. They are transposed, so
+    /// that each column is a strand and vectors run across the rows.
+    ///
+    /// # Safety
+    /// Each operand and each spare must hold all their elements, of the fold's `width`, and `out` one for each row.
+    pub unsafe fn across(
+        &self,
+        out: *mut u8,
+        operands: [Lane; 2],
+        spares: [*mut u8; 2],
+        width: Width,
+        [rows, len]: [usize; 2],
+    ) {
+        let identity = Lane::splat(&self.identity);
+        let turned = |lane: Lane, spare: *mut u8| {
+            if lane.is_splat() {
+                return lane;
+            }
+            // SAFETY: the caller's promise.
+            unsafe {
+                by_width!(width, T => transpose::<T>((lane.at.cast(), len as isize), (spare.cast(), rows as isize), [rows, len]));
+            }
+            Lane { at: spare, ..lane }
+        };
+        let first = turned(operands[0], spares[0]);
+        let second = if operands[1].at == operands[0].at { first } else { turned(operands[1], spares[1]) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.step(spares[0], identity, [first, second], rows * len);
+            self.join_band(spares[0], len, rows);
+            self.join.run(out, &[Lane { at: spares[0], step: self.join.size }, identity, Lane::UNUSED], rows);
         }
     }
 
@@ -111,10 +163,10 @@ impl Strands {
     ) {
         self.band.resize((STRANDS * rows).div_ceil(LANES), Chunk::ZERO);
         let (out, size) = (self.band.as_mut_ptr().cast::<u8>(), fold.join.size);
-        let strand = |number: usize| Lane { at: out.wrapping_add(number * rows * size), step: size };
         for first in (0..count).step_by(STRANDS) {
             let operands = operands.map(|lane| Lane { at: lane.at.wrapping_add(first * rows * lane.step), ..lane });
-            let so_far = if self.columns + first == 0 { Lane::splat(&fold.identity) } else { strand(0) };
+            let so_far =
+                if self.columns + first == 0 { Lane::splat(&fold.identity) } else { Lane { at: out, step: size } };
             // SAFETY: the caller's promise, and the band has room for all the strands.
             unsafe { fold.step(out, so_far, operands, STRANDS.min(count - first) * rows) };
         }
@@ -122,13 +174,8 @@ impl Strands {
         if self.columns < BLOCK && !last {
             return;
         }
-        let mut strands = STRANDS.min(std::mem::take(&mut self.columns));
-        while strands > 1 {
-            let half = strands.next_power_of_two() / 2;
-            // SAFETY: both halves are in the band.
-            unsafe { fold.join.run(out, &[strand(0), strand(half), Lane::UNUSED], (strands - half) * rows) };
-            strands = half;
-        }
+        // SAFETY: the band has room for all the strands.
+        unsafe { fold.join_band(out, STRANDS.min(std::mem::take(&mut self.columns)), rows) };
         let mut total = blocks.room(rows);
         total[..rows.div_ceil(LANES)].copy_from_slice(&self.band[..rows.div_ceil(LANES)]);
         blocks.push(fold, total, rows);

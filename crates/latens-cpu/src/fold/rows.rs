@@ -8,8 +8,6 @@ use crate::prefetch;
 pub const TOGETHER: usize = 4;
 /// With fewer elements than this, rows come from the cache.
 const MIN_TOGETHER: usize = 4 * BLOCK;
-/// The short rows that are folded at once, each in a lane of its own.
-const ACROSS: usize = 8;
 
 /// The rows of a fold's two operands. The elements of each are consecutive.
 #[derive(Clone, Copy)]
@@ -43,10 +41,6 @@ pub unsafe fn fold_rows<T: Copy>(
                 };
                 (out.cast::<T>(), row)
             };
-            if len < STRANDS && count >= ACROSS {
-                // SAFETY: the caller's promise.
-                return unsafe { fold_across(out, Rows { operands, count, len }, identity, join, step) };
-            }
             let streamed = usize::from(operands[0].1 == 0);
             let apart = if count * len >= MIN_TOGETHER { count / TOGETHER } else { 0 };
             for first in 0..apart {
@@ -62,44 +56,6 @@ pub unsafe fn fold_rows<T: Copy>(
             }
         },
     );
-}
-
-/// For at least [`ACROSS`] rows, each with fewer elements than there are strands. Empty strands are not joined, which
-/// changes no bit, since the identity is joined last.
-#[inline(always)]
-unsafe fn fold_across<T: Copy>(
-    out: *mut T,
-    Rows { operands, count, len }: Rows,
-    identity: T,
-    join: impl Fn(T, T) -> T + Copy,
-    step: impl Fn(T, T, T) -> T + Copy,
-) {
-    let mut strands = [[identity; ACROSS]; STRANDS];
-    let strands = std::hint::black_box(&mut strands);
-    let joined = |mut lower: [T; ACROSS], upper: [T; ACROSS]| {
-        (0..ACROSS).for_each(|lane| lower[lane] = join(lower[lane], upper[lane]));
-        lower
-    };
-    // The last group overlaps the one before it.
-    for first in (0..count).step_by(ACROSS).map(|first| first.min(count - ACROSS)) {
-        for (column, strand) in strands[..len].iter_mut().enumerate() {
-            one_pass_at_a_time();
-            for (lane, strand) in strand.iter_mut().enumerate() {
-                let read = |(at, apart): (*const u8, isize)| {
-                    // SAFETY: as for `fold_rows`.
-                    unsafe { at.cast::<T>().offset((first + lane) as isize * apart).add(column).read() }
-                };
-                *strand = step(identity, read(operands[0]), read(operands[1]));
-            }
-        }
-        for upper in (1..len).rev() {
-            one_pass_at_a_time();
-            let lower = upper - (1 << upper.ilog2());
-            strands[lower] = joined(strands[lower], strands[upper]);
-        }
-        // SAFETY: as for `fold_rows`.
-        unsafe { out.add(first).cast::<[T; ACROSS]>().write(joined(strands[0], [identity; ACROSS])) };
-    }
 }
 
 /// The rows must have one length. Operand number `streamed` is the one that comes from memory.

@@ -17,8 +17,8 @@ use self::scaling::{Matrix, Real};
 use crate::memory::address;
 use crate::threads::{self, Shared};
 
-/// The elements of the last operand that a thread takes at a time.
-const UNIT_ELEMENTS: usize = 1 << 13;
+/// About the multiplications that a thread takes at a time.
+const UNIT_WORK: usize = 1 << 16;
 const NOT_FINITE: i32 = -1;
 
 /// Solves some problems of a stack, given the address of each operand and result.
@@ -45,7 +45,7 @@ impl Program for TinySolver {
         let TinySolver { task, kernel, .. } = self;
         let start = |(&buffer, offset)| Shared::new(address(buffer).wrapping_add(offset * task.dtype.size()));
         let starts: SmallVec<[_; 4]> = arguments.buffers.iter().zip(arguments.offsets).map(start).collect();
-        let each = UNIT_ELEMENTS.div_ceil(task.side * task.columns);
+        let each = UNIT_WORK.div_ceil(task.side * task.side * (task.side + task.columns));
         threads::share(task.batch.div_ceil(each), |queue| {
             for unit in queue {
                 // SAFETY: the footprint is inside the buffers, and each unit has its own problems.

@@ -5,7 +5,7 @@ use iced_x86::{MemoryOperand, Register};
 use latens_ir::DType::{self, BF16, Bool, F16, F32, F64, I32, I64, U32, U64};
 use latens_ir::MapOp;
 
-use super::assembler::predicate::{self, EQUAL, GREATER_OR_EQUAL, NOT_EQUAL, ORDERED, UNORDERED};
+use super::assembler::predicate::{self, GREATER_OR_EQUAL, ORDERED, UNORDERED};
 use super::assembler::rounding::{DOWN, NEAREST, TOWARD_ZERO, UP};
 use super::assembler::{Assembler, by_size, emit, one, sign_bit};
 use super::pass::Ops;
@@ -206,20 +206,20 @@ impl Avx2<'_> {
                 self.copy(out, c);
                 emit!(self.to, [pick(VEX_Vfmadd231ps_ymm_ymm_ymmm256, VEX_Vfmadd231pd_ymm_ymm_ymmm256)], out, a, b);
             }
-            // The instruction gives b if either is NaN or both are zeros, which is then put right.
-            MapOp::Maximum | MapOp::Minimum => {
-                let (code, tie, [sign, apply]) = match op {
-                    MapOp::Maximum => {
-                        (pick(VEX_Vmaxps_ymm_ymm_ymmm256, VEX_Vmaxpd_ymm_ymm_ymmm256), NOT_EQUAL, [OR, AND])
-                    }
-                    _ => (pick(VEX_Vminps_ymm_ymm_ymmm256, VEX_Vminpd_ymm_ymm_ymmm256), EQUAL, [AND, OR]),
-                };
-                emit!(to, [code], S, a, b);
-                emit!(to, [compare_floats(size)], T, a, a, UNORDERED);
-                emit!(to, [blend(size)], S, S, a, T);
-                emit!(to, [compare_floats(size)], T, a, b, tie);
-                emit!(to, [sign], T, T, a);
-                emit!(to, [apply], out, S, T);
+            // The instruction gives its second operand if either is NaN or both are zeros, so it is done both ways.
+            MapOp::Minimum => {
+                let min = pick(VEX_Vminps_ymm_ymm_ymmm256, VEX_Vminpd_ymm_ymm_ymmm256);
+                emit!(to, [min], S, a, b);
+                emit!(to, [min], T, b, a);
+                emit!(to, [OR], out, S, T);
+            }
+            MapOp::Maximum => {
+                let max = pick(VEX_Vmaxps_ymm_ymm_ymmm256, VEX_Vmaxpd_ymm_ymm_ymmm256);
+                emit!(to, [max], S, a, b);
+                emit!(to, [max], T, b, a);
+                emit!(to, [AND], S, S, T);
+                emit!(to, [compare_floats(size)], T, a, b, UNORDERED);
+                emit!(to, [OR], out, S, T);
             }
             _ => unreachable!("no routine has {op:?} for floats"),
         }
