@@ -7,55 +7,24 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fields_discrete import knapsack, ldpc, viterbi
+from fields_fitting import cox, eof, lucy, pkfit
+from fields_inputs import Case, State, floats, ints, pick, random_ints, uniform
+from fields_physics import fem, pic, scf
 from jax import lax
-from libraries import Array, Function
+from libraries import Array
 
 jax.config.update("jax_default_matmul_precision", "highest")
 
-State = Any
-"""A tuple of arrays."""
-Case = tuple[Function, list[Array]]
-"""The function to time, and its arguments."""
-
 F32, I32 = jnp.float32, jnp.int32
 WARM_UPS, RUNS = 2, 5
-
-
-def pick(full: int, small: int) -> int:
-    return small if os.environ.get("SMALL") == "1" else full
-
-
-def uniform(position: Array, seed: int) -> Array:
-    """A hash of the position, in (0, 1)."""
-    bits = position.astype(np.uint32) + np.uint32(seed * 0x9E3779B9 % 2**32)
-    # MurmurHash3's finaliser.
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    bits ^= bits >> 16
-    # With 23 bits, the result is exact in F32.
-    return ((bits >> 9) + 0.5) / 2**23
-
-
-def floats(shape: Sequence[int], value: Function) -> Array:
-    """An F32 array with `value(i)` at the flat position `i`."""
-    return value(np.arange(math.prod(shape))).astype(np.float32).reshape(shape)
-
-
-def ints(shape: Sequence[int], value: Function) -> Array:
-    """An I32 array with `value(i)` at the flat position `i`."""
-    return value(np.arange(math.prod(shape))).astype(np.int32).reshape(shape)
-
-
-def random_ints(shape: Sequence[int], bound: int, seed: int) -> Array:
-    return ints(shape, lambda i: uniform(i, seed) * bound)
 
 
 def ising() -> Case:
@@ -385,6 +354,8 @@ def semblance() -> Case:
 
 
 WORKLOADS = [ising, spiking, seir, periodogram, als, mlem, savings, qubits, cartpole, semblance]
+WORKLOADS += [pic, lucy, viterbi, cox, fem, ldpc, eof, pkfit, knapsack, scf]
+NEEDS_X64 = {periodogram, pic, lucy, viterbi, cox, fem, ldpc, eof, pkfit, knapsack, scf}
 
 
 def checksum(outputs: list[Array]) -> float:
@@ -395,7 +366,7 @@ def checksum(outputs: list[Array]) -> float:
 
 def measure(prepare: Callable[[], Case]) -> str:
     # The other programs are in 32 bits.
-    jax.config.update("jax_enable_x64", prepare is periodogram)
+    jax.config.update("jax_enable_x64", prepare in NEEDS_X64)
     function, arguments = prepare()
     run = jax.jit(function)
     arguments = jax.block_until_ready(jax.device_put(arguments))

@@ -29,3 +29,16 @@ pub fn ints(shape: &[usize], device: &Device, value: impl Fn(usize) -> usize) ->
 pub fn random_ints(shape: &[usize], bound: usize, seed: u32, device: &Device) -> Result<Tensor> {
     ints(shape, device, |i| (uniform(i, seed) * bound as f64) as usize)
 }
+
+/// An F64 tensor of hashes of the position, in [0, 1).
+pub fn noise(shape: &[usize], seed: u64, device: &Device) -> Result<Tensor> {
+    let value = |position: usize| {
+        // SplitMix64, without its last shift.
+        let mut hash = (position as u64 + (seed << 32)).wrapping_mul(0x9E3779B97F4A7C15);
+        hash = (hash ^ (hash >> 30)).wrapping_mul(0xBF58476D1CE4E5B9);
+        hash = (hash ^ (hash >> 27)).wrapping_mul(0x94D049BB133111EB);
+        (hash >> 40) as f64 / (1 << 24) as f64
+    };
+    let values = (0..shape.iter().product()).map(value);
+    Tensor::from_vec(values.collect(), shape, device)
+}

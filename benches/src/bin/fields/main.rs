@@ -1,8 +1,12 @@
-//! Ten programs from ten fields, written by a model that had read only the manual. `peers/fields.py` is JAX's side.
+//! Twenty programs from twenty fields, written by a model that had read only the manual.
+//! `peers/fields.py` is JAX's side.
 
+mod discrete;
 mod estimation;
+mod fitting;
 mod inputs;
 mod optimisation;
+mod physics;
 mod simulation;
 
 use std::time::Instant;
@@ -31,9 +35,19 @@ const WORKLOADS: &[(&str, Prepare)] = &[
     ("qubits", simulation::qubits),
     ("cartpole", optimisation::cartpole),
     ("semblance", estimation::semblance),
+    ("pic", physics::pic),
+    ("lucy", fitting::lucy),
+    ("viterbi", discrete::viterbi),
+    ("cox", fitting::cox),
+    ("fem", physics::fem),
+    ("ldpc", discrete::ldpc),
+    ("eof", fitting::eof),
+    ("pkfit", fitting::pkfit),
+    ("knapsack", discrete::knapsack),
+    ("scf", physics::scf),
 ];
 
-/// Times programs from ten fields on the device that LATENS_DEVICE names. SMALL=1 picks sizes for a CPU.
+/// Times programs from twenty fields on the device that LATENS_DEVICE names. SMALL=1 picks sizes for a CPU.
 #[derive(Parser)]
 struct Options {
     /// The workloads to run [default: all]
