@@ -3,6 +3,7 @@
 mod assemblies;
 mod layouts;
 mod long_rows;
+mod moves;
 mod science;
 mod side_by_side;
 

@@ -2,8 +2,13 @@
 
 use std::ptr::{read_unaligned, write_unaligned};
 
+use crate::prefetch;
+
 /// The side of the squares that are transposed in registers.
 pub const SQUARE: usize = 4;
+/// Rows this far apart are asked for, this many before they are needed.
+const FAR_BYTES: usize = 2048;
+const ROWS_AHEAD: usize = 16;
 
 /// Copies `count` runs of `bytes`. `ends` gives the source and the target of each.
 ///
@@ -79,18 +84,32 @@ pub unsafe fn transpose<T: Copy>(from: (*const T, isize), to: (*mut T, isize), [
     let starts = |len: usize| (0..len.div_ceil(SQUARE)).map(move |number| (number * SQUARE).min(len - SQUARE));
     // SAFETY: the caller's promise.
     let square = |row, column| unsafe { transpose_square((source(row, column), from.1), (target(row, column), to.1)) };
-    // Rows that are far apart may evict each other from the cache, so each is finished before the next is begun.
-    if from.1.abs() >= to.1.abs() {
+    // The side with more rows has only a few elements of each in the cache. It finishes a row before it begins the next,
+    // and asks for them in advance, since no prefetcher follows so long a stride.
+    if (rows, from.1.abs()) >= (columns, to.1.abs()) {
         for row in starts(rows) {
+            ask_for_rows(source(row + ROWS_AHEAD, 0), from.1, columns);
             for column in starts(columns) {
                 square(row, column);
             }
         }
     } else {
         for column in starts(columns) {
+            ask_for_rows(target(0, column + ROWS_AHEAD), to.1, rows);
             for row in starts(rows) {
                 square(row, column);
             }
+        }
+    }
+}
+
+/// Asks for the two ends of a square's rows, if they lie far apart.
+#[inline(always)]
+fn ask_for_rows<T>(first: *const T, apart: isize, len: usize) {
+    if apart.unsigned_abs() * size_of::<T>() >= FAR_BYTES {
+        for row in (0..SQUARE as isize).map(|number| first.wrapping_offset(number * apart)) {
+            prefetch::ask(row.cast());
+            prefetch::ask(row.wrapping_add(len - 1).cast());
         }
     }
 }

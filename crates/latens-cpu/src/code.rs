@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use latens_ir::Width;
-use latens_ir::kernel::{Level, Register};
+use latens_ir::kernel::{Kernel, Level, Register};
 use latens_ir::random::Word;
 use smallvec::SmallVec;
 
@@ -12,6 +12,13 @@ use crate::gather::Picks;
 use crate::lanes::{LANES, Loop};
 use crate::machine::Routine;
 use crate::walk::Walk;
+
+/// A kernel that does some or all of the work of another, with the same arguments.
+pub struct Variant {
+    pub kernel: Kernel,
+    /// For each access, the launch's offset that it starts from, and the elements that it adds to that.
+    pub origins: Vec<(usize, isize)>,
+}
 
 /// The part of the grid that the interpreter takes at a time.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,6 +115,8 @@ pub struct Code {
     pub row_len: usize,
     /// The rows and the columns in a full tile.
     pub tile: (usize, usize),
+    /// The columns that a thread takes of a row are a multiple of this many.
+    pub grain: usize,
     /// Run once for each thread.
     pub scalars: Vec<Instruction>,
     /// Run for each tile of rows: before its columns, for each tile of them, and after them.

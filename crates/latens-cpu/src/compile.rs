@@ -9,9 +9,8 @@ use crate::gather::{MAX_NARROW_BOUND, Picks};
 use crate::lanes::LANES;
 use crate::machine::Vectors;
 use crate::tiling::{IN_PLACE_TILE, Source, Tiles, column_dot, has_dense_rows, uncast};
-use crate::unrolling::{self, Unrolled};
 use crate::walk::Walk;
-use crate::{blocking, prefetch, runs, scalar_ops};
+use crate::{blocking, prefetch, runs, scalar_ops, unrolling};
 
 /// A few registers that hold rows of this length stay in a core's second-level cache, or its share of the third.
 pub const MAX_KEPT_ROW: usize = 1 << 17;
@@ -25,20 +24,22 @@ pub struct Options {
     pub vectors: Option<Vectors>,
 }
 
-pub fn compile(kernel: &Kernel, Options { reorders, vectors }: Options) -> Result<Code> {
-    if !reorders {
-        return compile_as_it_is(kernel, None, vectors);
-    }
-    match (!has_dense_rows(kernel)).then(|| unrolling::unrolled(kernel)).flatten() {
-        Some(Unrolled { kernel, origins }) => compile_as_it_is(&kernel, Some(&origins), vectors),
-        None => compile_as_it_is(blocking::blocked(kernel).as_ref().unwrap_or(kernel), None, vectors),
+/// The parts of a kernel's work, which may run in any order.
+pub fn compile(kernel: &Kernel, Options { reorders, vectors }: Options) -> Result<Vec<Code>> {
+    let unrolled = || unrolling::unrolled(kernel).map(|variant| vec![variant]);
+    let reordered = || (!has_dense_rows(kernel)).then(unrolled).flatten().or_else(|| blocking::blocked(kernel));
+    match reorders.then(reordered).flatten() {
+        Some(variants) => {
+            variants.iter().map(|each| compile_as_it_is(&each.kernel, Some(&each.origins), vectors)).collect()
+        }
+        None => Ok(vec![compile_as_it_is(kernel, None, vectors)?]),
     }
 }
 
 /// Without `origins`, each access starts at its own offset.
 fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors: Option<Vectors>) -> Result<Code> {
     let (row_count, row_len) = (kernel.row_count(), kernel.row_len());
-    let Tiles { tiling, tile, in_place } = Tiles::of(kernel);
+    let Tiles { tiling, tile, grain, in_place } = Tiles::of(kernel);
     let count = kernel.instructions.len();
     let [scalars, before, body, after] = [(); 4].map(|()| Vec::new());
     let (folds, registers) = (Vec::new(), 2 * count + 1);
@@ -47,6 +48,7 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
         row_count,
         row_len,
         tile,
+        grain,
         scalars,
         before,
         body,
@@ -88,6 +90,7 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
     if let [Instruction { work: Work::Machine(call), .. }] = &compiler.code.body[..]
         && tiling == Tiling::Pieces
         && call.tile_operands() == 0
+        && grain == 1
     {
         compiler.code.tile.1 = IN_PLACE_TILE;
     }
@@ -121,11 +124,14 @@ fn weight(kernel: &Kernel, code: &Code, instruction: &Instruction) -> usize {
     const SLOW: usize = 12;
     /// One that shuffles them.
     const SHUFFLING: usize = 4;
-    let is_formula =
-        || matches!(kernel.instructions[instruction.register].action, Action::Map(op, _) if !op.is_exact());
+    let is_formula = || matches!(kernel.instructions[instruction.register].action, Action::Map(op, _) if !op.is_exact() || matches!(op, MapOp::Rem | MapOp::FloorDiv));
     let vectors = if instruction.width == Width::Eight { 2 } else { 1 };
     match &instruction.work {
-        Work::Reduce { .. } if code.tiling == Tiling::Rows && fold::goes_across(code.tile.0, code.row_len) => SLOW,
+        Work::Reduce { .. } | Work::ReduceInPlace { .. }
+            if code.tiling == Tiling::Rows && code.row_len <= fold::STRANDS =>
+        {
+            SHUFFLING
+        }
         _ if instruction.level == Level::Row => 1,
         Work::Gather { picks, .. } if picks.are_runs => SHUFFLING,
         Work::Gather { .. } | Work::Random { .. } => SLOW,

@@ -57,10 +57,11 @@ impl Fused {
         let mut hasher = DefaultHasher::new();
         let mut kernels = Vec::new();
         for (kernel, first_offset) in bundle.placed() {
-            let code = compile(kernel, options(kernel))?;
-            let shared = code.row_count * code.row_len * code.work >= MIN_SHARED_WORK;
             kernel.instructions.hash(&mut hasher);
-            kernels.push(Compiled { code, first_offset, shared, backwards: Cell::new(false) });
+            for code in compile(kernel, options(kernel))? {
+                let shared = code.row_count * code.row_len * code.work >= MIN_SHARED_WORK;
+                kernels.push(Compiled { code, first_offset, shared, backwards: Cell::new(false) });
+            }
         }
         Ok(Fused { kernels, hash: hasher.finish(), footprint })
     }
@@ -107,7 +108,8 @@ impl Compiled {
             });
         };
         let unit = (MIN_SHARED_WORK / 4 / code.work).clamp(BLOCK, UNIT);
-        let segment = (unit / code.tile.0).max(code.row_len / MAX_SEGMENTS).max(BLOCK).next_power_of_two();
+        let segment = (unit / code.tile.0).max(code.row_len / MAX_SEGMENTS).max(BLOCK);
+        let segment = segment.next_power_of_two().next_multiple_of(code.grain);
         if code.tiling == Tiling::Rows || tiles >= FEW_TILES || code.row_len <= segment {
             // Long runs keep the prefetching going.
             let runs = RUNS_PER_THREAD * threads::count();

@@ -19,11 +19,6 @@ impl Chunk {
         let mask = u64::MAX >> (64 - 8 * size);
         Chunk([(bits & mask) * (u64::MAX / mask); LANES])
     }
-
-    /// Room for `count` elements of any dtype.
-    pub fn room(count: usize) -> Vec<Chunk> {
-        vec![Chunk::ZERO; count.div_ceil(LANES)]
-    }
 }
 
 /// An operand: consecutive elements, or one chunk of equal elements that stands for any number.

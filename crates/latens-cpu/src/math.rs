@@ -73,6 +73,8 @@ whole!(u8, i32, u32, i64, u64);
 pub trait Real: Sized {
     /// Floor division and its remainder, as NumPy's `divmod`.
     fn floor_div_rem(self, by: Self) -> (Self, Self);
+    /// The same without a branch or a call. It gives NaNs for a huge quotient, and for a divisor that is 0 or infinite.
+    fn usual_floor_div_rem(self, by: Self) -> (Self, Self);
     /// The larger, with NaN winning and +0 above -0, so that the order of operands never matters.
     fn larger(self, other: Self) -> Self;
     /// The smaller, likewise.
@@ -171,22 +173,32 @@ macro_rules! real {
                 $T::from_bits((exponent.wrapping_add(BIAS) << MANTISSA) as _)
             }
 
+            /// The quotient of a floor division and its remainder, from the `rest` of one that truncates.
+            #[inline(always)]
+            fn floored(x: $T, by: $T, rest: $T) -> ($T, $T) {
+                let is_crossed = (rest != 0.0) & ((by < 0.0) != (rest < 0.0));
+                let quotient = (x - rest) / by;
+                let quotient = select(is_crossed, quotient - 1.0, quotient);
+                let rest = select(is_crossed, rest + by, select(rest == 0.0, rest.copysign(by), rest));
+                let floor = quotient.floor();
+                let nearest = select(quotient - floor > 0.5, floor + 1.0, floor);
+                (select(quotient == 0.0, quotient.copysign(x / by), nearest), rest)
+            }
+
             impl Real for $T {
                 #[inline(always)]
                 fn floor_div_rem(self, by: $T) -> ($T, $T) {
-                    let mut rest = self % by;
-                    if by == 0.0 {
-                        return (self / by, rest);
-                    }
-                    let mut quotient = (self - rest) / by;
-                    if rest == 0.0 {
-                        rest = rest.copysign(by);
-                    } else if (by < 0.0) != (rest < 0.0) {
-                        (quotient, rest) = (quotient - 1.0, rest + by);
-                    }
-                    let floor = quotient.floor();
-                    let nearest = if quotient - floor > 0.5 { floor + 1.0 } else { floor };
-                    (if quotient == 0.0 { quotient.copysign(self / by) } else { nearest }, rest)
+                    if by == 0.0 { (self / by, self % by) } else { floored(self, by, self % by) }
+                }
+
+                #[inline(always)]
+                fn usual_floor_div_rem(self, by: $T) -> ($T, $T) {
+                    // A quotient that has rounded up to a whole number leaves a remainder of the other sign. Either is exact.
+                    let quotient = (self / by).trunc();
+                    let rest = (-quotient).mul_add(by, self);
+                    let is_past = (rest != 0.0) & ((rest < 0.0) != (self < 0.0));
+                    let rest = select(is_past, rest + by.copysign(self), rest);
+                    floored(self, by, select(quotient.abs() < 0.5 / $T::EPSILON, rest, $T::NAN))
                 }
 
                 #[inline(always)]
@@ -276,7 +288,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::IntegerMath;
+    use super::{IntegerMath, Real};
 
     /// Bits that are small, extreme or anything, as either kind of integer.
     fn bits() -> impl Strategy<Value = u32> {
@@ -285,6 +297,26 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+
+        /// The general form takes its remainder from `fmod`. Near a multiple of the divisor, a quotient rounds up to it.
+        #[test]
+        fn a_usual_remainder_has_the_bits_of_the_general_one(
+            by in proptest::num::f32::ANY,
+            times in prop_oneof![-9..9_i32, -(1 << 23)..1 << 23],
+            nudge in prop_oneof![-2..3_i32, any::<i32>()],
+        ) {
+            macro_rules! check {
+                ($T:ty, $by:expr) => {{
+                    let x = <$T>::from_bits((times as $T * $by).to_bits().wrapping_add_signed(nudge as _));
+                    let (usual, general) = (x.usual_floor_div_rem($by), x.floor_div_rem($by));
+                    prop_assert!(usual.0.is_nan() || usual.0.to_bits() == general.0.to_bits(), "{x} / {by}");
+                    prop_assert!(usual.1.is_nan() || usual.1.to_bits() == general.1.to_bits(), "{x} % {by}");
+                    prop_assert!(!usual.1.is_nan() || !$by.is_normal() || !(x / $by).is_normal() || (x / $by).abs() > 1e6);
+                }};
+            }
+            check!(f32, by);
+            check!(f64, f64::from(by) / 3.0);
+        }
 
         #[test]
         fn dividing_by_floats_gives_what_integer_division_does(a in bits(), b in bits()) {

@@ -34,8 +34,9 @@ pub fn range(at: *const u8, bytes: usize) {
     (0..bytes).step_by(LINE).for_each(|offset| ask(at.wrapping_add(offset)));
 }
 
+/// Asks for one line, which need not exist.
 #[inline(always)]
-fn ask(line: *const u8) {
+pub fn ask(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 has it.
     unsafe {

@@ -52,20 +52,22 @@ macro_rules! portable {
     };
 }
 
-/// A function whose usual cases are vectorised. `libm` computes the others.
+/// A function whose usual cases are vectorised. A general form, which is mostly `libm`'s, computes the others.
 macro_rules! mostly {
     ($dtype:ident, $function:ident($($operand:ident),+), |$a:ident, $b:ident| $usual:expr) => {
+        mostly!($dtype, |$a, $b| $usual, libm::Libm::<T>::$function($($operand),+))
+    };
+    ($dtype:ident, |$a:ident, $b:ident| $usual:expr, $general:expr) => {
         match $dtype {
-            DType::F32 => Some(mostly!(@loop f32, $function($($operand),+), |$a, $b| $usual)),
-            DType::F64 => Some(mostly!(@loop f64, $function($($operand),+), |$a, $b| $usual)),
+            DType::F32 => Some(mostly!(@loop f32, |$a, $b| $usual, $general)),
+            DType::F64 => Some(mostly!(@loop f64, |$a, $b| $usual, $general)),
             _ => None,
         }
     };
-    (@loop $T:ty, $function:ident($($operand:ident),+), |$a:ident, $b:ident| $usual:expr) => {
-        chunk_loop!($T, $T => $T, |first, second, _| {
-            or_else([first, second], #[inline(always)] |$a, $b| $usual, |$a, $b| libm::Libm::<$T>::$function($($operand),+))
-        })
-    };
+    (@loop $T:ty, |$a:ident, $b:ident| $usual:expr, $general:expr) => {{
+        type T = $T;
+        chunk_loop!(T, T => T, |first, second, _| or_else([first, second], #[inline(always)] |$a, $b| $usual, |$a, $b| $general))
+    }};
 }
 
 /// The loop of a lowered op that works in `t`.
@@ -79,8 +81,8 @@ pub fn map(op: MapOp, t: DType) -> Result<Loop> {
         MapOp::Mul => words!(t => T, |a, b| a.wrapping_mul(b)).or(floats!(t => T, |a, b| a * b)),
         MapOp::MulAdd => words!(t => T, |a, b, c| a.wrapping_mul(b).wrapping_add(c)).or(floats!(t => T, |a, b, c| a.mul_add(b, c))),
         MapOp::Div => floats!(t => T, |a, b| a / b),
-        MapOp::FloorDiv => numbers!(t => T, |a, b| a.floor_div_rem(b).0),
-        MapOp::Rem => numbers!(t => T, |a, b| a.floor_div_rem(b).1),
+        MapOp::FloorDiv => integers!(t => T, |a, b| a.floor_div_rem(b).0).or(mostly!(t, |a, b| a.usual_floor_div_rem(b).0, a.floor_div_rem(b).0)),
+        MapOp::Rem => integers!(t => T, |a, b| a.floor_div_rem(b).1).or(mostly!(t, |a, b| a.usual_floor_div_rem(b).1, a.floor_div_rem(b).1)),
         MapOp::Neg => words!(t => T, |a| a.wrapping_neg()).or(floats!(t => T, |a| -a)),
         MapOp::Maximum => integers!(t => T, |a, b| a.max(b)).or(floats!(t => T, |a, b| a.larger(b))),
         MapOp::Minimum => integers!(t => T, |a, b| a.min(b)).or(floats!(t => T, |a, b| a.smaller(b))),

@@ -172,7 +172,8 @@ struct Scattering<T, I> {
 impl<T: Term, I: Copy + Ord + Into<i64> + Send + Sync> Scattering<T, I> {
     fn new(task: Scatter, footprint: Footprint) -> Self {
         let strips = task.outer * task.inner.div_ceil(STRIP);
-        let parts = (task.count / MIN_SHARED.max(TERMS_FOR_OWN_SUM * task.bins)).clamp(1, MAX_PARTS);
+        let part = (MIN_SHARED / 4).max(TERMS_FOR_OWN_SUM * task.bins);
+        let parts = if task.count < MIN_SHARED { 1 } else { (task.count / part).clamp(1, MAX_PARTS) };
         let threads = threads::count();
         let workers = threads.min(strips).min((task.terms() + task.sums()).div_ceil(MIN_SHARED));
         let sets = if parts > 1 { strips * parts } else { workers };

@@ -84,12 +84,23 @@ impl Case {
             axes = vec![32, rng.usize(1..3), 128];
         }
         let mut steps = 70;
+        if !reduces && rng.u8(..6) == 0 {
+            // Blocks with margins.
+            axes = vec![rng.usize(16..36), rng.usize(2049..2200)];
+            steps = 8;
+        }
         let mut row_axes = if reduces { rng.usize(..axes.len()) } else { 0 };
         if reduces && rng.u8(..3) == 0 {
             // Many short rows, which are unrolled.
             axes = vec![rng.usize(2..9), rng.usize(128..200), rng.usize(2..4), rng.usize(1..4)];
             steps = 8;
             row_axes = 2;
+        }
+        if reduces && rng.u8(..6) == 0 {
+            // Rows with no more elements than there are strands.
+            axes = vec![rng.usize(1..300), rng.usize(2..=32)];
+            steps = 8;
+            row_axes = 1;
         }
         if reduces && rng.u8(..32) == 0 {
             // Rows that are folded in several pieces, and may be kept all the same.
@@ -158,6 +169,8 @@ impl Case {
         let is_irregular = rng.u8(..4) == 0;
         if is_irregular {
             rng.shuffle(&mut order);
+        } else if self.kernel.rows.is_empty() && rng.u8(..4) == 0 {
+            order.reverse();
         }
         let mut strides = vec![0; lens.len()];
         let mut span = if is_irregular { rng.usize(1..5) } else { 1 };
@@ -346,11 +359,13 @@ impl Case {
 fn machine_code_and_the_interpreter_give_the_bits_of_each_element_alone() {
     let config =
         Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, max_shrink_iters: 0, ..Config::default() };
-    let [calls, unrolled, blocked] = [0; 3].map(std::cell::Cell::new);
+    let [calls, unrolled, blocked, with_margins] = [0; 4].map(std::cell::Cell::new);
     let property = |seed| {
         let mut case = Case::new(seed);
         unrolled.set(unrolled.get() + usize::from(crate::unrolling::unrolled(&case.kernel).is_some()));
-        blocked.set(blocked.get() + usize::from(crate::blocking::blocked(&case.kernel).is_some()));
+        let parts = crate::blocking::blocked(&case.kernel).map_or(0, |parts| parts.len());
+        blocked.set(blocked.get() + usize::from(parts == 1));
+        with_margins.set(with_margins.get() + usize::from(parts == 3));
         let interpreted = case.run(Options::default());
         let results = Vec::from_iter(interpreted.iter().map(Buffer::canonical));
         for _ in 0..16 {
@@ -365,7 +380,7 @@ fn machine_code_and_the_interpreter_give_the_bits_of_each_element_alone() {
             }
         }
         for vectors in Vectors::available() {
-            let code = compile(&case.kernel, Options { reorders: false, vectors: Some(vectors) }).unwrap();
+            let code = compile(&case.kernel, Options { reorders: false, vectors: Some(vectors) }).unwrap().remove(0);
             calls.set(calls.get() + code.body.iter().filter(|each| matches!(each.work, Work::Machine(_))).count());
             let is_left = |each: &&crate::code::Instruction| match case.kernel.instructions.get(each.register) {
                 Some(Instruction { action: Action::Map(op, operands), .. }) => {
@@ -379,7 +394,7 @@ fn machine_code_and_the_interpreter_give_the_bits_of_each_element_alone() {
         Ok(())
     };
     TestRunner::new(config).run(&proptest::num::u64::ANY, property).unwrap();
-    assert!(unrolled.get() > 0 && blocked.get() > 0);
+    assert!(unrolled.get() > 0 && blocked.get() > 0 && with_margins.get() > 0);
     assert!(calls.get() > 0 || Vectors::available().next().is_none());
 }
 

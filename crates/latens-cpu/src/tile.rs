@@ -150,6 +150,7 @@ impl<'a> Interpreter<'a> {
                 self.registers[*register] = unsafe { lane(total.as_mut_ptr(), fold.join.size, self.rows.len()) };
             }
             self.run(&self.code.after);
+            totals.into_iter().for_each(fold::recycle);
         }
     }
 
@@ -432,16 +433,11 @@ impl<'a> Interpreter<'a> {
                 strands.push_band(fold, operands, [rows, len], self.last, blocks);
                 return Lane::UNUSED;
             }
-            let spare = |at: usize| room.add(rows.div_ceil(LANES) + at * (rows * len).div_ceil(LANES));
-            if self.code.tiling == Tiling::Rows && fold::goes_across(rows, len) {
-                fold.across(room.cast(), operands, [spare(0).cast(), spare(1).cast()], width, [rows, len]);
-                return lane(room, size, rows);
-            }
             let dense = [0, 1].map(|at| {
                 if !operands[at].is_splat() {
                     return operands[at].at;
                 }
-                let spare = spare(at);
+                let spare = room.add(rows.div_ceil(LANES) + at * (rows * len).div_ceil(LANES));
                 by_width!(width, T => std::slice::from_raw_parts_mut(spare.cast::<T>(), rows * len).fill(operands[at].get(0)));
                 spare.cast_const().cast()
             });
@@ -452,7 +448,7 @@ impl<'a> Interpreter<'a> {
             }
             for start in (0..len).step_by(MAX_ROW) {
                 let operands = dense.map(|at| (at.add(start * size), 0));
-                let mut partial = blocks.room(LANES);
+                let mut partial = fold::partial_room(LANES);
                 (fold.rows)(partial.as_mut_ptr().cast(), Rows { operands, count: 1, len: MAX_ROW.min(len - start) });
                 // A whole chunk is quicker to join than one element.
                 blocks.push(fold, partial, LANES);
@@ -460,7 +456,9 @@ impl<'a> Interpreter<'a> {
             if self.code.tiling != Tiling::Rows {
                 return Lane::UNUSED;
             }
-            room.write(blocks.finish(fold, LANES)[0]);
+            let total = blocks.finish(fold, LANES);
+            room.write(total[0]);
+            fold::recycle(total);
             lane(room, size, 1)
         }
     }

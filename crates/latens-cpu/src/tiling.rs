@@ -6,7 +6,8 @@ use latens_ir::{DType, ReduceOp};
 use crate::code::Tiling;
 use crate::fold::{self, StrandFolder};
 use crate::lanes::LANES;
-use crate::walk::{MAX_SHUFFLED, Walk};
+use crate::threads;
+use crate::walk::{Blocks, MAX_SHUFFLED, Walk};
 
 /// The elements in a tile: small enough that a few registers stay in the first-level cache.
 const TILE: usize = fold::BLOCK;
@@ -15,10 +16,20 @@ pub const IN_PLACE_TILE: usize = 128 * TILE;
 /// With more rows than this, a tile of one column is worth its overhead.
 const MAX_BAND_ROWS: usize = 128;
 
+/// A tile that transposes has this many runs, so that it uses much of each line of the cache that it touches.
+const TRANSPOSED_RUNS: usize = 16;
+/// With longer runs, a few registers would no longer stay in the second-level cache.
+pub const MAX_TRANSPOSED_RUN: usize = 2 * TILE;
+
+/// A shorter row leaves lanes idle as it is folded, and is better unrolled.
+const MIN_DENSE_ROW: usize = 8;
+
 pub struct Tiles {
     pub tiling: Tiling,
     /// The rows and the columns in a full tile.
     pub tile: (usize, usize),
+    /// See [`Code::grain`](crate::code::Code::grain).
+    pub grain: usize,
     /// Whether elements are folded where they are, and never loaded.
     pub in_place: bool,
 }
@@ -28,16 +39,15 @@ impl Tiles {
         let (row_count, row_len) = (kernel.row_count(), kernel.row_len());
         let reduces = kernel.reductions().next().is_some();
         let short_rows = row_len < fold::STRANDS && !kernel.keeps_rows() && !has_dense_rows(kernel);
-        let by_columns =
-            row_count >= LANES && (short_rows || (kernel.runs_across_rows() && !is_smoother_along_rows(kernel)));
-        let folds_rows_in_place = || !fold::goes_across(row_count, row_len) && only_folds_loads(kernel);
-        let in_place = reduces && if by_columns { only_folds_columns(kernel) } else { folds_rows_in_place() };
+        let runs_across = || kernel.runs_across_rows() && !is_smoother_along_rows(kernel) && !goes_both_ways(kernel);
+        let by_columns = row_count >= LANES && (short_rows || runs_across());
+        let in_place = reduces && if by_columns { only_folds_columns(kernel) } else { only_folds_loads(kernel) };
         let by_bands = reduces && is_tall_and_narrow(kernel) && !(by_columns && in_place);
         let in_place = in_place && !by_bands;
         let (tiling, tile) = if by_bands {
             (Tiling::Bands, (row_count, (TILE / row_count).next_power_of_two().max(fold::STRANDS)))
         } else if by_columns {
-            (Tiling::Columns, (row_count.min(TILE), if in_place { fold::BLOCK } else { 1 }))
+            (Tiling::Columns, if in_place { (row_count.min(TILE), fold::BLOCK) } else { (column_height(kernel), 1) })
         } else if in_place {
             (
                 Tiling::Rows,
@@ -45,11 +55,24 @@ impl Tiles {
             )
         } else if row_len <= TILE || (reduces && row_len <= MAX_RESIDENT_ROW) || kernel.keeps_rows() {
             (Tiling::Rows, (rows_in_tile(kernel).clamp(1, row_count), row_len))
+        } else if !reduces && let Some(run) = transposed_run(kernel) {
+            let grain = (TILE / run).max(1).next_multiple_of(TRANSPOSED_RUNS) * run;
+            return Tiles { tiling: Tiling::Pieces, tile: (1, grain), grain, in_place };
         } else {
             (Tiling::Pieces, (1, TILE))
         };
-        Tiles { tiling, tile, in_place }
+        Tiles { tiling, tile, grain: 1, in_place }
     }
+}
+
+/// The rows in a tile of one column. Threads cannot share short rows, so each of a few gets as many tiles of those.
+fn column_height(kernel: &Kernel) -> usize {
+    let rows = kernel.row_count();
+    let tiles = rows.div_ceil(TILE);
+    if tiles == 1 || kernel.row_len() > fold::BLOCK {
+        return rows.min(TILE);
+    }
+    rows.div_ceil(tiles.next_multiple_of(threads::count().min(4))).next_multiple_of(LANES)
 }
 
 /// An instruction for rows takes longer for a few than for a whole chunk of them. So a kernel that has several gets whole
@@ -59,9 +82,10 @@ fn rows_in_tile(kernel: &Kernel) -> usize {
     let is_for_rows = |instruction: &&Instruction| {
         instruction.level == Level::Row && matches!(instruction.action, Action::Map(..) | Action::Cast(_))
     };
-    let rows = TILE / kernel.row_len();
+    let is_transposed = transposed_run(kernel) == Some(kernel.row_len());
+    let rows = (TILE / kernel.row_len()).max(if is_transposed { TRANSPOSED_RUNS } else { 0 });
     let has_several = kernel.instructions.iter().filter(is_for_rows).count() >= SEVERAL;
-    if rows > 1 && has_several { rows.next_multiple_of(LANES) } else { rows }
+    if kernel.row_len() <= TILE / 2 && has_several { rows.next_multiple_of(LANES) } else { rows }
 }
 
 /// The accesses by which elements are loaded, gathered or stored.
@@ -74,6 +98,23 @@ fn moves_of_elements(kernel: &Kernel) -> impl Iterator<Item = &Access> {
     })
 }
 
+fn walk_of(kernel: &Kernel, access: &Access) -> Walk {
+    Walk::new(kernel.rows.iter().zip(&access.rows).chain(kernel.columns.iter().zip(&access.columns)))
+}
+
+/// The length of the runs of an access that is best moved by transposing several, if there is one.
+fn transposed_run(kernel: &Kernel) -> Option<usize> {
+    let walks = moves_of_elements(kernel).map(|access| walk_of(kernel, access));
+    let transposed = walks.filter(|walk| walk.blocks() == Some(Blocks::Transposed));
+    transposed.map(|walk| walk.inner().0).filter(|&run| run <= MAX_TRANSPOSED_RUN).max()
+}
+
+/// Whether a kernel has both a matrix and a transposed one. A tile of rows can then transpose by blocks.
+fn goes_both_ways(kernel: &Kernel) -> bool {
+    let is_along_rows = |access: &Access| access.columns.last() == Some(&1) && access.rows.last() != Some(&0);
+    transposed_run(kernel) == Some(kernel.row_len()) && moves_of_elements(kernel).any(is_along_rows)
+}
+
 /// Whether the elements of each row are consecutive wherever they lie, and the rows too far apart for shuffles.
 pub fn has_dense_rows(kernel: &Kernel) -> bool {
     let is_dense = |access: &Access| {
@@ -81,7 +122,10 @@ pub fn has_dense_rows(kernel: &Kernel) -> bool {
         Walk::new(kernel.columns.iter().zip(&access.columns)).even_stride() == Some(1)
             && !access.rows.last().is_some_and(is_near)
     };
-    kernel.row_len() > MAX_SHUFFLED && moves_of_elements(kernel).all(is_dense)
+    let is_picked = |access: &Access| access.columns.iter().all(|&stride| stride == 0);
+    kernel.row_len() >= MIN_DENSE_ROW
+        && moves_of_elements(kernel).any(is_dense)
+        && moves_of_elements(kernel).all(|access| is_dense(access) || is_picked(access))
 }
 
 /// Whether the kernel does nothing with elements but fold them straight from evenly spaced rows, as a product

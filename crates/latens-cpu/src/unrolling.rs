@@ -7,6 +7,7 @@ use latens_ir::kernel::{Access, Action, Instruction, Kernel, Level, Register};
 use latens_ir::{DType, MapOp, ReduceOp, Strides};
 use smallvec::SmallVec;
 
+use crate::code::Variant;
 use crate::fold::{BLOCK, STRANDS};
 
 /// The longest row. A longer one fills vectors by itself.
@@ -18,13 +19,7 @@ const ROWS_PER_INSTRUCTION: usize = 16;
 /// With fewer rows, starting so many instructions costs more than running them.
 const MIN_ROWS: usize = BLOCK / 4;
 
-pub struct Unrolled {
-    pub kernel: Kernel,
-    /// For each access, the launch's offset that it starts from, and the elements that it adds to that.
-    pub origins: Vec<(usize, isize)>,
-}
-
-pub fn unrolled(kernel: &Kernel) -> Option<Unrolled> {
+pub fn unrolled(kernel: &Kernel) -> Option<Variant> {
     let columns = kernel.row_len();
     let is_plain = |(_, op)| !matches!(op, ReduceOp::Significands | ReduceOp::Norm);
     let limit = (kernel.row_count() / ROWS_PER_INSTRUCTION).clamp(INSTRUCTION_LIMITS[0], INSTRUCTION_LIMITS[1]);
@@ -35,7 +30,7 @@ pub fn unrolled(kernel: &Kernel) -> Option<Unrolled> {
     let mut unroller = Unroller {
         source: kernel,
         columns,
-        result: Unrolled { kernel: Kernel { columns: kernel.rows.clone(), ..Kernel::default() }, origins: Vec::new() },
+        result: Variant { kernel: Kernel { columns: kernel.rows.clone(), ..Kernel::default() }, origins: Vec::new() },
         registers: vec![0; kernel.instructions.len() * columns],
     };
     let mut is_stored = vec![false; kernel.instructions.len()];
@@ -69,7 +64,7 @@ pub fn unrolled(kernel: &Kernel) -> Option<Unrolled> {
 struct Unroller<'a> {
     source: &'a Kernel,
     columns: usize,
-    result: Unrolled,
+    result: Variant,
     /// The new register for each old one and each column.
     registers: Vec<Register>,
 }

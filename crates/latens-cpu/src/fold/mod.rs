@@ -10,18 +10,19 @@
 mod columns;
 mod partials;
 mod rows;
+mod short;
 #[cfg(target_arch = "x86_64")]
 pub mod widened;
 
 use latens_ir::{DType, Error, MapOp, ReduceOp, Result, err};
 
 use crate::compound::Compound;
-use crate::lanes::{Chunk, LANES, Loop};
+use crate::lanes::{Chunk, Loop};
 use crate::math::Real;
 use crate::scalar_ops;
 use rows::fold_rows;
 
-pub use partials::{Pairwise, Strands};
+pub use partials::{Pairwise, Strands, recycle, room as partial_room};
 pub use rows::{Rows, TOGETHER};
 
 /// The elements in a block.
@@ -30,11 +31,6 @@ pub const BLOCK: usize = 1024;
 pub const STRANDS: usize = 32;
 /// The longest row that [`Fold::rows`] takes.
 pub const MAX_ROW: usize = 8 * BLOCK;
-
-/// Whether `rows` rows of `len` elements are folded side by side. Each alone would leave most lanes of a vector idle.
-pub fn goes_across(rows: usize, len: usize) -> bool {
-    len <= STRANDS && rows >= LANES / 2
-}
 
 /// The loops of one reduction in one dtype.
 #[derive(Clone, Copy)]

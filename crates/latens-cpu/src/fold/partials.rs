@@ -1,10 +1,28 @@
 //! The partial results of reductions that span tiles.
 
-use latens_ir::Width;
+use std::cell::RefCell;
 
 use super::{BLOCK, Columns, Fold, STRANDS, StrandFolder};
-use crate::blocks::transpose;
-use crate::lanes::{Chunk, LANES, Lane, by_width};
+use crate::lanes::{Chunk, LANES, Lane};
+
+/// The most spare partial results that a thread keeps. None has more than a block of rows, in 8 KiB.
+const MAX_SPARE: usize = 8 * STRANDS;
+
+thread_local! {
+    /// The system's allocator would give their pages back after each launch.
+    static SPARE: RefCell<Vec<Vec<Chunk>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Room for a partial result of `rows` rows.
+pub fn room(rows: usize) -> Vec<Chunk> {
+    let mut room = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    room.resize(room.len().max(rows.div_ceil(LANES)), Chunk::ZERO);
+    room
+}
+
+pub fn recycle(partial: Vec<Chunk>) {
+    SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < MAX_SPARE).then_some(partial)));
+}
 
 impl Fold {
     fn lane(&self, partial: &[Chunk]) -> Lane {
@@ -25,55 +43,6 @@ impl Fold {
         }
     }
 
-    /// Joins `strands` strands of `rows` elements, which lie one after another, into the first.
-    ///
-    /// # Safety
-    /// `band` must hold them.
-    unsafe fn join_band(&self, band: *mut u8, mut strands: usize, rows: usize) {
-        let size = self.join.size;
-        let strand = |number: usize| Lane { at: band.wrapping_add(number * rows * size), step: size };
-        while strands > 1 {
-            let half = strands.next_power_of_two() / 2;
-            // SAFETY: both halves are in the band.
-            unsafe { self.join.run(band, &[strand(0), strand(half), Lane::UNUSED], (strands - half) * rows) };
-            strands = half;
-        }
-    }
-
-    /// Folds `rows` rows of `len` elements for which [`goes_across`](super::goes_across) holds. They are transposed, so
-    /// that each column is a strand and vectors run across the rows.
-    ///
-    /// # Safety
-    /// Each operand and each spare must hold all their elements, of the fold's `width`, and `out` one for each row.
-    pub unsafe fn across(
-        &self,
-        out: *mut u8,
-        operands: [Lane; 2],
-        spares: [*mut u8; 2],
-        width: Width,
-        [rows, len]: [usize; 2],
-    ) {
-        let identity = Lane::splat(&self.identity);
-        let turned = |lane: Lane, spare: *mut u8| {
-            if lane.is_splat() {
-                return lane;
-            }
-            // SAFETY: the caller's promise.
-            unsafe {
-                by_width!(width, T => transpose::<T>((lane.at.cast(), len as isize), (spare.cast(), rows as isize), [rows, len]));
-            }
-            Lane { at: spare, ..lane }
-        };
-        let first = turned(operands[0], spares[0]);
-        let second = if operands[1].at == operands[0].at { first } else { turned(operands[1], spares[1]) };
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.step(spares[0], identity, [first, second], rows * len);
-            self.join_band(spares[0], len, rows);
-            self.join.run(out, &[Lane { at: spares[0], step: self.join.size }, identity, Lane::UNUSED], rows);
-        }
-    }
-
     /// `into` = `into` joined with `other`, for `len` rows.
     fn join_into(&self, into: &mut [Chunk], other: Lane, len: usize) {
         let out = into.as_mut_ptr().cast::<u8>();
@@ -88,20 +57,14 @@ impl Fold {
 pub struct Pairwise {
     /// Complete subtrees with their heights, tallest first.
     stack: Vec<(u32, Vec<Chunk>)>,
-    spare: Vec<Vec<Chunk>>,
 }
 
 impl Pairwise {
-    /// Room for a partial result of `rows` rows.
-    pub fn room(&mut self, rows: usize) -> Vec<Chunk> {
-        self.spare.pop().filter(|room| room.len() * LANES >= rows).unwrap_or_else(|| Chunk::room(rows))
-    }
-
     pub fn push(&mut self, fold: &Fold, mut partial: Vec<Chunk>, rows: usize) {
         let mut height = 0;
         while let Some((_, left)) = self.stack.pop_if(|(top, _)| *top == height) {
             fold.join_into(&mut partial, fold.lane(&left), rows);
-            self.spare.push(left);
+            recycle(left);
             height += 1;
         }
         self.stack.push((height, partial));
@@ -112,7 +75,7 @@ impl Pairwise {
         let (_, mut total) = self.stack.pop().expect("a row is never empty");
         while let Some((_, left)) = self.stack.pop() {
             fold.join_into(&mut total, fold.lane(&left), rows);
-            self.spare.push(left);
+            recycle(left);
         }
         fold.join_into(&mut total, Lane::splat(&fold.identity), rows);
         total
@@ -136,7 +99,7 @@ impl Strands {
     pub unsafe fn push(&mut self, fold: &Fold, [a, b]: [Lane; 2], rows: usize, last: bool, blocks: &mut Pairwise) {
         let fresh = self.columns < STRANDS;
         if fresh {
-            self.strands.push(blocks.room(rows));
+            self.strands.push(room(rows));
         }
         let out = self.strands[self.columns % STRANDS].as_mut_ptr().cast::<u8>();
         let so_far = if fresh { Lane::splat(&fold.identity) } else { Lane { at: out, step: fold.join.size } };
@@ -163,10 +126,10 @@ impl Strands {
     ) {
         self.band.resize((STRANDS * rows).div_ceil(LANES), Chunk::ZERO);
         let (out, size) = (self.band.as_mut_ptr().cast::<u8>(), fold.join.size);
+        let strand = |number: usize| Lane { at: out.wrapping_add(number * rows * size), step: size };
         for first in (0..count).step_by(STRANDS) {
             let operands = operands.map(|lane| Lane { at: lane.at.wrapping_add(first * rows * lane.step), ..lane });
-            let so_far =
-                if self.columns + first == 0 { Lane::splat(&fold.identity) } else { Lane { at: out, step: size } };
+            let so_far = if self.columns + first == 0 { Lane::splat(&fold.identity) } else { strand(0) };
             // SAFETY: the caller's promise, and the band has room for all the strands.
             unsafe { fold.step(out, so_far, operands, STRANDS.min(count - first) * rows) };
         }
@@ -174,9 +137,14 @@ impl Strands {
         if self.columns < BLOCK && !last {
             return;
         }
-        // SAFETY: the band has room for all the strands.
-        unsafe { fold.join_band(out, STRANDS.min(std::mem::take(&mut self.columns)), rows) };
-        let mut total = blocks.room(rows);
+        let mut strands = STRANDS.min(std::mem::take(&mut self.columns));
+        while strands > 1 {
+            let half = strands.next_power_of_two() / 2;
+            // SAFETY: both halves are in the band.
+            unsafe { fold.join.run(out, &[strand(0), strand(half), Lane::UNUSED], (strands - half) * rows) };
+            strands = half;
+        }
+        let mut total = room(rows);
         total[..rows.div_ceil(LANES)].copy_from_slice(&self.band[..rows.div_ceil(LANES)]);
         blocks.push(fold, total, rows);
     }
@@ -187,7 +155,7 @@ impl Strands {
     /// The columns must be of the folder's dtypes, and its totals of the fold's.
     pub unsafe fn push_block(&mut self, fold: &Fold, folder: StrandFolder, columns: Columns, blocks: &mut Pairwise) {
         for strand in 0..STRANDS.min(columns.count) {
-            let mut totals = blocks.room(columns.rows);
+            let mut totals = room(columns.rows);
             // SAFETY: the caller's promise, and a strand has room for the rows.
             unsafe { folder(totals.as_mut_ptr().cast(), columns, strand) };
             self.strands.push(totals);
@@ -201,7 +169,7 @@ impl Strands {
                 0 => blocks.push(fold, upper, rows),
                 at => {
                     fold.join_into(&mut self.strands[at - (1 << at.ilog2())], fold.lane(&upper), rows);
-                    blocks.spare.push(upper);
+                    recycle(upper);
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! The vector loops that fold whole rows.
 
+use super::short::fold_short;
 use super::{BLOCK, MAX_ROW, STRANDS};
 use crate::lanes::{one_pass_at_a_time, vectorised};
 use crate::prefetch;
@@ -41,6 +42,10 @@ pub unsafe fn fold_rows<T: Copy>(
                 };
                 (out.cast::<T>(), row)
             };
+            if len <= STRANDS {
+                // SAFETY: the caller's promise.
+                return unsafe { fold_short(out, Rows { operands, count, len }, identity, join, step) };
+            }
             let streamed = usize::from(operands[0].1 == 0);
             let apart = if count * len >= MIN_TOGETHER { count / TOGETHER } else { 0 };
             for first in 0..apart {

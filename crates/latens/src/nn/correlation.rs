@@ -18,7 +18,7 @@ use crate::{Result, Tensor};
 
 /// The bytes of windows that are copied at a time. On a CPU they stay in its cache, and on a GPU their product takes
 /// far longer than its launch.
-const CPU_PIECE_BYTES: usize = 16 << 20;
+const CPU_PIECE_BYTES: usize = 4 << 20;
 const GPU_PIECE_BYTES: usize = 256 << 20;
 /// Pieces grow, so that there are not many more than this.
 const MAX_PIECES: usize = 1 << 10;

@@ -30,8 +30,7 @@ pub fn has_map(op: MapOp, dtype: DType) -> bool {
         Div | Sqrt | Floor | Ceil | Round | Trunc | CopySign | ToBits => is_float,
         Abs => is_float || dtype == I32,
         And | Or | Xor | Not => is_integer || dtype == Bool,
-        ShiftLeft | FromBits => is_integer,
-        ShiftRight => is_integer && dtype != I64,
+        ShiftLeft | ShiftRight | FromBits => is_integer,
         _ => false,
     }
 }
@@ -246,6 +245,14 @@ impl Avx2<'_> {
             MapOp::Abs => emit!(to, VEX_Vpabsd_ymm_ymmm256, out, a),
             MapOp::ShiftLeft => emit!(to, [pick(VEX_Vpsllvd_ymm_ymm_ymmm256, VEX_Vpsllvq_ymm_ymm_ymmm256)], out, a, b),
             MapOp::ShiftRight if dtype == I32 => emit!(to, VEX_Vpsravd_ymm_ymm_ymmm256, out, a, b),
+            // Only an unsigned shift exists, so a negative number is inverted before it and after it.
+            MapOp::ShiftRight if dtype == I64 => {
+                emit!(to, [XOR], S, S, S);
+                emit!(to, [greater(size)], S, S, a);
+                emit!(to, [XOR], T, a, S);
+                emit!(to, VEX_Vpsrlvq_ymm_ymm_ymmm256, T, T, b);
+                emit!(to, [XOR], out, T, S);
+            }
             MapOp::ShiftRight => emit!(to, [pick(VEX_Vpsrlvd_ymm_ymm_ymmm256, VEX_Vpsrlvq_ymm_ymm_ymmm256)], out, a, b),
             MapOp::Maximum | MapOp::Minimum => {
                 self.is_greater(dtype, S, [a, b]);

@@ -41,7 +41,7 @@ pub fn is_supported() -> bool {
 
 /// Whether it has `op` on `dtype`, beside those of AVX2.
 pub fn has_more_map(op: MapOp, dtype: DType) -> bool {
-    matches!((op, dtype), (MapOp::Abs | MapOp::ShiftRight, I64))
+    (op, dtype) == (MapOp::Abs, I64)
 }
 
 /// The same for a cast.
