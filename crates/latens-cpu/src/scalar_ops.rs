@@ -1,5 +1,7 @@
 //! The vector loop of each scalar op and each cast.
 
+use std::hint::select_unpredictable as select;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use latens_ir::number::round_to_odd;
@@ -195,13 +197,13 @@ pub fn cast(from: DType, to: DType) -> Result<Loop> {
 #[inline(always)]
 fn single_key(value: f32) -> u32 {
     let bits = (value + 0.0).to_bits();
-    if value.is_nan() { u32::MAX } else { bits ^ ((bits.cast_signed() >> 31).cast_unsigned() | 1 << 31) }
+    select(value.is_nan(), u32::MAX, bits ^ ((bits.cast_signed() >> 31).cast_unsigned() | 1 << 31))
 }
 
 #[inline(always)]
 fn double_key(value: f64) -> i64 {
     let bits = (value + 0.0).to_bits().cast_signed();
-    if value.is_nan() { i64::MAX } else { bits ^ (bits >> 63 & i64::MAX) }
+    select(value.is_nan(), i64::MAX, bits ^ (bits >> 63 & i64::MAX))
 }
 
 #[inline(always)]

@@ -17,6 +17,12 @@ thread_local! {
     static CURRENT: Cell<Option<Call>> = const { Cell::new(None) };
 }
 
+/// `LocalKey::set` is not inlined, and this is on the path of every op.
+#[inline]
+fn set(call: Option<Call>) {
+    CURRENT.with(|current| current.set(call));
+}
+
 /// Runs `body` as the call at `site`, and attributes its errors to that. Inside another call, it is
 /// just a part of that one.
 #[inline]
@@ -25,11 +31,11 @@ pub fn within<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
     impl Drop for Leave {
         #[inline]
         fn drop(&mut self) {
-            CURRENT.set(None);
+            set(None);
         }
     }
     let leave = CURRENT.get().is_none().then(|| {
-        CURRENT.set(Some(Call { site, has_recorded: false }));
+        set(Some(Call { site, has_recorded: false }));
         Leave
     });
     body().map_err(|error| if leave.is_some() { error.at(site) } else { error })
@@ -50,5 +56,5 @@ pub(crate) fn next_op() -> (Site, bool) {
 /// Notes that the call has recorded an op.
 #[inline]
 pub(crate) fn note_op() {
-    CURRENT.set(CURRENT.get().map(|call| Call { has_recorded: true, ..call }));
+    set(CURRENT.get().map(|call| Call { has_recorded: true, ..call }));
 }

@@ -21,6 +21,7 @@ fn formula(op: MapOp) -> Option<Formula> {
         MapOp::Tanh => |x, _| x.tanh(),
         MapOp::ExpDiff => |x, peak| x.exp_diff(peak),
         MapOp::Gelu => |x, _| x.gelu(),
+        MapOp::OrderKey => |x, _| x.order_key(),
         MapOp::Sigmoid => |x, _| {
             let decay = (-x.abs()).exp();
             x.lt(x.number(0.0)).select(decay, x.number(1.0)) / (decay + x.number(1.0))
@@ -57,10 +58,10 @@ pub fn expanded(steps: &[Step]) -> Vec<Step> {
             Operation::Map(op, values) => Operation::Map(op, values.map(new)),
             Operation::Write { operand, value } => Operation::Write { operand, value: new(value) },
         };
-        let value = |number| Value { steps: &out, number, dtype };
+        let value = |number: u16| Value { steps: &out, number, dtype: out.borrow()[usize::from(number)].dtype };
         let result = match operation {
             Operation::Map(op, [a, b, _]) if let Some(formula) = formula(op) => formula(value(a), value(b)),
-            _ => value(0).push(operation, dtype),
+            _ => Value { steps: &out, number: 0, dtype }.push(operation, dtype),
         };
         numbers.push(result.number);
     }
@@ -148,6 +149,18 @@ impl Value<'_> {
 
     fn select(self, if_so: Self, if_not: Self) -> Self {
         self.map(MapOp::Select, [if_so, if_not])
+    }
+
+    /// A `U32` or an `I64` that sorts as the float does, with both zeros equal and NaN last.
+    fn order_key(self) -> Self {
+        let bits = (self + self.number(0.0)).reinterpreted();
+        let signs = -bits.map(MapOp::ShiftRight, [bits.word(self.pick([31, 63]))]);
+        let (flipped, last, dtype) = match self.dtype {
+            DType::F32 => (signs.map(MapOp::Or, [bits.word(1 << 31)]), u32::MAX.into(), DType::U32),
+            _ => (signs.map(MapOp::ShiftRight, [bits.word(1)]), i64::MAX.cast_unsigned(), DType::I64),
+        };
+        let key = self.map(MapOp::Ne, [self]).select(bits.word(last), bits.map(MapOp::Xor, [flipped]));
+        key.push(Operation::Map(MapOp::Copy, [key.number; 3]), dtype)
     }
 
     /// NaN stays.

@@ -267,6 +267,7 @@ impl Value {
     }
 
     /// Whether its elements are known on the host.
+    #[inline]
     pub fn is_known(&self) -> bool {
         self.seen().is_some_and(Placed::is_known)
     }

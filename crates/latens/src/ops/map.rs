@@ -4,7 +4,7 @@ use latens_ir::{DType, Error, MapOp, Number, Primitive, Result, Site, ensure, er
 
 use super::undefined;
 use crate::args::Argument;
-use crate::record::{Apply, Constant, Input, admit, call, is_crosswise, try_map};
+use crate::record::{Apply, Constant, Input, admit, call, is_crosswise, try_map_array};
 use crate::tensor::Repr;
 use crate::{Operand, Tensor, complex};
 
@@ -26,7 +26,8 @@ fn record_at(site: Site, op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
     let Repr::Plain(value) = &mut tensor.0 else { return false };
     let dtype = value.dtype();
-    let is_plain = |input: &Input| input.tensor().is_none_or(|own| own.plain_value().is_some()) && !is_crosswise(input);
+    let is_plain =
+        |input: &Input| input.tensor().is_none_or(|own| matches!(own.0, Repr::Plain(_))) && !is_crosswise(input);
     let Some(input) = operand_in(dtype, op, other).filter(is_plain) else { return false };
     op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
         && (is_first || op != MapOp::Rem)
@@ -38,31 +39,37 @@ pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: boo
 #[inline(always)]
 fn operand_in(dtype: DType, op: MapOp, argument: Argument<'_>) -> Option<Input<'_>> {
     match argument {
-        Argument::Tensor(tensor) if tensor.dtype() == dtype => Some(Input::Tensor(tensor)),
+        Argument::Tensor(tensor) => (tensor.dtype() == dtype).then_some(Input::Tensor(tensor)),
         Argument::Scalar(number) if number.promote(dtype) == dtype => constant(number, op, dtype).map(Input::Constant),
-        _ => None,
+        Argument::Scalar(_) => None,
     }
 }
 
 fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
-    record_in_one_dtype(op, arguments).unwrap_or_else(|| record_promoted(op, arguments))
+    let recorded = match *arguments {
+        [a] => record_in_one_dtype(op, [a]),
+        [a, b] => record_in_one_dtype(op, [a, b]),
+        [a, b, c] => record_in_one_dtype(op, [a, b, c]),
+        _ => None,
+    };
+    recorded.unwrap_or_else(|| record_promoted(op, arguments))
 }
 
 /// The short path, where tensors of one dtype meet.
-#[inline]
-fn record_in_one_dtype(op: MapOp, arguments: &[Argument]) -> Option<Result<Tensor>> {
+#[inline(always)]
+fn record_in_one_dtype<const N: usize>(op: MapOp, arguments: [Argument; N]) -> Option<Result<Tensor>> {
     let conditions = usize::from(op == MapOp::Select);
     let leader = arguments[conditions..].iter().find_map(|argument| argument.tensor())?;
     let dtype = leader.dtype();
     let keeps_dtype = op == MapOp::Select || op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype);
-    if !keeps_dtype || dtype.is_complex() || matches!(*arguments, [_, b] if undefined::needs_check(op, dtype, b)) {
+    if !keeps_dtype || dtype.is_complex() || (N == 2 && undefined::needs_check(op, dtype, arguments[N - 1])) {
         return None;
     }
-    let mut inputs = [Input::Tensor(leader); 3];
-    for (at, (input, &argument)) in inputs.iter_mut().zip(arguments).enumerate() {
-        *input = operand_in(if at < conditions { DType::Bool } else { dtype }, op, argument)?;
+    let mut inputs = [Input::Tensor(leader); N];
+    for (at, input) in inputs.iter_mut().enumerate() {
+        *input = operand_in(if at < conditions { DType::Bool } else { dtype }, op, arguments[at])?;
     }
-    try_map(op, dtype, &inputs[..arguments.len()])
+    try_map_array(op, dtype, &inputs)
 }
 
 /// A scalar operand of `op`, or `None` if working in `compute` would lose it.

@@ -1,6 +1,7 @@
 //! The short path of a common map, which most ops are. It records what the general path would.
 
 use latens_ir::{MapOp, Primitive};
+use latens_runtime::Input as Operand;
 use smallvec::smallvec;
 
 use super::{Apply, Input, is_crosswise};
@@ -10,29 +11,30 @@ use crate::{DType, Result, Tensor, grad};
 
 /// Records a map with no guard, under any transforms. If anything is unusual, it records nothing and gives `None`.
 pub fn try_map(op: MapOp, compute: DType, inputs: &[Input]) -> Option<Result<Tensor>> {
-    if compute.is_complex() {
-        return None;
+    match *inputs {
+        _ if compute.is_complex() => None,
+        [a] => try_map_array(op, compute, &[a]),
+        [a, b] => try_map_array(op, compute, &[a, b]),
+        [a, b, c] => try_map_array(op, compute, &[a, b, c]),
+        _ => None,
     }
-    if inputs.iter().all(|input| input.tensor().is_none_or(|tensor| matches!(tensor.0, Repr::Plain(_)))) {
-        return on_plain(op, compute, inputs).map(Ok);
-    }
-    through_marks(op, compute, inputs)
 }
 
-#[inline]
-fn on_plain(op: MapOp, compute: DType, inputs: &[Input]) -> Option<Tensor> {
-    if inputs.iter().any(is_crosswise) {
-        return None;
+/// The same for a real `compute`, with loops that are unrolled.
+#[inline(always)]
+pub fn try_map_array<const N: usize>(op: MapOp, compute: DType, inputs: &[Input; N]) -> Option<Result<Tensor>> {
+    let mut leader = None;
+    let mut operands = [Operand::Literal(0, DType::Bool); N];
+    for (operand, input) in operands.iter_mut().zip(inputs) {
+        match input.tensor().map(|tensor| &tensor.0) {
+            Some(Repr::Plain(_)) if is_crosswise(input) => return None,
+            Some(Repr::Plain(value)) => leader = leader.or_else(|| Some(value).filter(|value| !value.is_known())),
+            Some(_) => return through_marks(op, compute, inputs),
+            None => {}
+        }
+        *operand = input.operand();
     }
-    let leader =
-        inputs.iter().filter_map(|input| input.tensor()).map(Tensor::first_value).find(|own| !own.is_known())?;
-    let value = match *inputs {
-        [a] => leader.try_map(op, compute, &[a.operand()]),
-        [a, b] => leader.try_map(op, compute, &[a.operand(), b.operand()]),
-        [a, b, c] => leader.try_map(op, compute, &[a.operand(), b.operand(), c.operand()]),
-        _ => None,
-    };
-    value.map(Tensor::plain)
+    leader?.try_map(op, compute, &operands).map(|value| Ok(Tensor::plain(value)))
 }
 
 #[inline(never)]
