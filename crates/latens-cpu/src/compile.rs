@@ -124,7 +124,10 @@ fn weight(kernel: &Kernel, code: &Code, instruction: &Instruction) -> usize {
     const SLOW: usize = 12;
     /// One that shuffles them.
     const SHUFFLING: usize = 4;
-    let is_formula = || matches!(kernel.instructions[instruction.register].action, Action::Map(op, _) if !op.is_exact() || matches!(op, MapOp::Rem | MapOp::FloorDiv));
+    let is_formula = || match kernel.instructions[instruction.register].action {
+        Action::Map(op, _) => !op.is_exact() || matches!(op, MapOp::Rem | MapOp::FloorDiv),
+        _ => false,
+    };
     let vectors = if instruction.width == Width::Eight { 2 } else { 1 };
     match &instruction.work {
         Work::Reduce { .. } | Work::ReduceInPlace { .. }
