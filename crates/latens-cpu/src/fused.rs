@@ -102,9 +102,9 @@ impl Compiled {
         }
         let backwards = self.backwards.replace(!self.backwards.get());
         let share = |units: usize, work: &(dyn Fn(&mut Interpreter, usize) + Sync)| {
-            threads::share(units, |queue| {
+            threads::share_in_direction(units, backwards, &|queue| {
                 let mut interpreter = Interpreter::new(code, bindings);
-                queue.for_each(|unit| work(&mut interpreter, if backwards { units - 1 - unit } else { unit }));
+                queue.for_each(|unit| work(&mut interpreter, unit));
             });
         };
         let unit = (MIN_SHARED_WORK / 4 / code.work).clamp(BLOCK, UNIT);

@@ -1,7 +1,9 @@
 //! The threads that kernels run on.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::num::NonZero;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -10,6 +12,7 @@ use latens_dense::NoRoom;
 use latens_ir::{Error, Result, err};
 use parking_lot::{Mutex, RwLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use smallvec::SmallVec;
 
 /// The threads that a kernel may use, with the one that launches it.
 pub fn count() -> usize {
@@ -49,17 +52,34 @@ fn helpers() -> Option<&'static ThreadPool> {
     (count() > 1).then(|| started(&POOL, "help", count() - 1)).flatten()
 }
 
-/// Hands out the numbers below a count, each once.
-pub struct Queue {
-    next: AtomicUsize,
-    count: usize,
+/// The units that one thread starts on. It has the same ones in every launch, and so finds their data in its own cache.
+struct Home {
+    units: Range<usize>,
+    taken: AtomicUsize,
 }
 
-impl Iterator for &Queue {
+/// One thread's way to the numbers below a count, each of which is handed out once: those of its home, and then any
+/// that other homes have left.
+pub struct Queue<'a> {
+    homes: &'a [Home],
+    own: usize,
+    emptied: Cell<usize>,
+    backwards: bool,
+}
+
+impl Iterator for &Queue<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&unit| unit < self.count)
+        while self.emptied.get() < self.homes.len() {
+            let Home { units, taken } = &self.homes[(self.own + self.emptied.get()) % self.homes.len()];
+            let number = taken.fetch_add(1, Ordering::Relaxed);
+            if number < units.len() {
+                return Some(if self.backwards { units.end - 1 - number } else { units.start + number });
+            }
+            self.emptied.set(self.emptied.get() + 1);
+        }
+        None
     }
 }
 
@@ -84,10 +104,22 @@ impl Offer {
 /// Runs `work` on this thread and on as many others as `units` pieces of work can occupy. The calling thread starts at
 /// once, and waits only for the helpers that have started, so a busy core holds up one unit at most.
 pub fn share(units: usize, work: impl Fn(&Queue) + Sync) {
-    let queue = Queue { next: AtomicUsize::new(0), count: units };
-    match (units > 1).then(helpers).flatten() {
-        Some(pool) => offer(pool, count().min(units) - 1, &|| work(&queue)),
-        None => work(&queue),
+    share_in_direction(units, false, &work);
+}
+
+/// The same, where each home may be taken from its last unit to its first.
+pub fn share_in_direction(units: usize, backwards: bool, work: &(dyn Fn(&Queue) + Sync)) {
+    let pool = (units > 1).then(helpers).flatten();
+    let threads = if pool.is_some() { count().min(units) } else { 1 };
+    let home = |at: usize| Home { units: units * at / threads..units * (at + 1) / threads, taken: AtomicUsize::new(0) };
+    let homes = SmallVec::<[_; 8]>::from_iter((0..threads).map(home));
+    let take_part = || {
+        let own = pool.and_then(ThreadPool::current_thread_index).map_or(0, |helper| helper + 1);
+        work(&Queue { homes: &homes, own, emptied: Cell::new(0), backwards });
+    };
+    match pool {
+        Some(pool) => offer(pool, threads - 1, &take_part),
+        None => take_part(),
     }
 }
 
@@ -166,6 +198,17 @@ mod tests {
         barrier.wait();
         pool.install(|| ());
         assert_eq!(calls.into_inner(), 1);
+    }
+
+    #[test]
+    fn every_unit_is_handed_out_once_in_either_direction() {
+        for (units, backwards) in (0..40).flat_map(|units| [(units, false), (units, true)]) {
+            let taken = Mutex::new(Vec::new());
+            share_in_direction(units, backwards, &|queue| queue.for_each(|unit| taken.lock().push(unit)));
+            let mut taken = taken.into_inner();
+            taken.sort_unstable();
+            assert_eq!(taken, Vec::from_iter(0..units));
+        }
     }
 
     #[test]
