@@ -103,6 +103,7 @@ fn gram(a: Matrix) -> Matrix {
 }
 
 const ALL: usize = usize::MAX;
+const LARGE: [[usize; 2]; 3] = [[257, 257], [1024, 1024], [9000, 100]];
 
 #[test]
 fn qr_is_backward_stable_in_stacks() -> Result<()> {
@@ -133,10 +134,28 @@ fn long_larger_matrices_are_factorised_as_stably_alone_and_in_stacks() -> Result
     sweep(&[[130, 130]], ALL, symmetric, check_eigh)
 }
 
+/// Sums of a thousand equal terms, whose rounding errors all have one sign.
+#[test]
+fn long_qr_of_a_large_constant_matrix_is_backward_stable() -> Result<()> {
+    let constants = vec![("ones", Matrix::ones([1024, 1024]))];
+    check_qr(&Cases::new(constants, DType::F64, &device())?)
+}
+
 #[test]
 #[ignore = "takes minutes on a CPU"]
-fn long_large_matrices_of_every_kind_are_factorised_as_stably() -> Result<()> {
-    sweep(&[[257, 257], [1024, 1024], [9000, 100]], 1, |a| a, |cases| check_qr(cases).and_then(|()| check_svd(cases)))?;
+fn long_qr_is_as_stable_on_large_matrices_of_every_kind() -> Result<()> {
+    sweep(&LARGE, 1, |a| a, check_qr)
+}
+
+#[test]
+#[ignore = "takes minutes on a CPU"]
+fn long_svd_is_as_stable_on_large_matrices_of_every_kind() -> Result<()> {
+    sweep(&LARGE, 1, |a| a, check_svd)
+}
+
+#[test]
+#[ignore = "takes minutes on a CPU"]
+fn long_eigh_is_as_stable_on_large_matrices_of_every_kind() -> Result<()> {
     sweep(&[[1024, 1024]], 1, symmetric, check_eigh)
 }
 

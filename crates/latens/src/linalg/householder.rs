@@ -41,9 +41,7 @@ fn by_blocks(x: &Tensor) -> Result<[Tensor; 2]> {
     let blocks = if x.size()? == 0 { 1 } else { rows.div_ceil(block_rows(x, columns)) };
     if blocks == 1 {
         let task = Factoring { factor: Factor::Qr, dtype: x.dtype(), batch, rows, columns };
-        let x = if is_on_gpu(x) && !task.is_small() { &lower_dithered(x)? } else { x };
-        let [q, r] = factorise(Factor::Qr, &[&x.matrix_transpose()?.contiguous()?])?.parts;
-        return Ok([q, r.triu(0)?]);
+        return if is_on_gpu(x) && !task.is_small() { by_cusolver(x) } else { reflected(x) };
     }
     // The rows that are left over join the next round as they are.
     let height = rows / blocks;
@@ -57,6 +55,20 @@ fn by_blocks(x: &Tensor) -> Result<[Tensor; 2]> {
     let q =
         [block_qs.matmul(&shares)?.reshaped(&[batch, rows - spare, columns])?, next_q.narrow(ROWS, stacked, spare)?];
     Ok([joined(q)?, r])
+}
+
+fn reflected(x: &Tensor) -> Result<[Tensor; 2]> {
+    let [q, r] = factorise(Factor::Qr, &[&x.matrix_transpose()?.contiguous()?])?.parts;
+    Ok([q, r.triu(0)?])
+}
+
+/// cuSOLVER adds a column's terms one by one. Equal terms all round the same way, so R's error grows with the rows.
+/// One step of refinement removes it.
+fn by_cusolver(x: &Tensor) -> Result<[Tensor; 2]> {
+    let [q, r] = reflected(&lower_dithered(x)?)?;
+    let residual = x - q.matmul(&r)?;
+    let correction = q.matrix_transpose()?.matmul(&residual)?.triu(0)?;
+    Ok([q, (r + correction).checked()?])
 }
 
 fn joined([most, spare]: [Tensor; 2]) -> Result<Tensor> {
