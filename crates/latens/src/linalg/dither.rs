@@ -1,7 +1,8 @@
-//! Noise of about one rounding error, for matrices that cuSOLVER reduces by reflections.
+//! Noise of about one rounding error, for large matrices that are reduced by reflections.
 //!
 //! In a matrix of low rank, each reflection may leave only rounding errors that are of low rank again. Those soon
-//! underflow, and the reflections are then no longer orthogonal. Noise has full rank.
+//! underflow, and the reflections are then no longer orthogonal. Noise has full rank. It also keeps the terms of a long
+//! sum from being equal, and so from all rounding the same way.
 
 use super::stack::EACH;
 use crate::ops::iota;

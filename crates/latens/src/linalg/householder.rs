@@ -17,6 +17,8 @@ const MAX_SHARED_ROWS: usize = 1024;
 const MAX_LIBRARY_ROWS: usize = 1 << 21;
 /// A panel of this many rows fits in a core's cache.
 const CACHED_ROWS: usize = 4096;
+/// On the CPU, a sum of so many equal terms stays well within the bound on the error.
+const MAX_UNDITHERED_ROWS: usize = 128;
 
 /// Q and R of a stack of finite matrices, given the largest size in each column. Scaling a column changes no bit of Q.
 pub fn qr_of_tall(x: &Tensor, column_peaks: &Tensor) -> Result<[Tensor; 2]> {
@@ -41,7 +43,11 @@ fn by_blocks(x: &Tensor) -> Result<[Tensor; 2]> {
     let blocks = if x.size()? == 0 { 1 } else { rows.div_ceil(block_rows(x, columns)) };
     if blocks == 1 {
         let task = Factoring { factor: Factor::Qr, dtype: x.dtype(), batch, rows, columns };
-        return if is_on_gpu(x) && !task.is_small() { by_cusolver(x) } else { reflected(x) };
+        return match is_on_gpu(x) {
+            true if !task.is_small() => by_cusolver(x),
+            false if rows > MAX_UNDITHERED_ROWS => reflected(&lower_dithered(x)?),
+            _ => reflected(x),
+        };
     }
     // The rows that are left over join the next round as they are.
     let height = rows / blocks;
