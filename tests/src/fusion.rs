@@ -5,7 +5,9 @@ mod layouts;
 mod long_rows;
 mod moves;
 mod science;
+mod siblings;
 mod side_by_side;
+mod stencils;
 
 use latens::{DType, Device, Keep, Result, Tensor, s};
 

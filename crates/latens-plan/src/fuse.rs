@@ -13,23 +13,33 @@ use crate::assembly::base_of;
 use crate::domain::Domain;
 use crate::graph::{Arg, Demand, Graph, OpKind, ValueId};
 use crate::group::{
-    Ending, Group, MAX_ACCESSES, MAX_OPS, is_earlier_part, is_in_register, own_domain, reduces, walks_rows,
+    Ending, Group, MAX_ACCESSES, MAX_OPS, MAX_REDUCTIONS, is_earlier_part, is_in_register, own_domain, reduces,
+    walks_rows,
 };
 use crate::options::{Fusion, Options};
 use crate::role::Role;
 use crate::update;
 
-/// The most reductions in one kernel.
-const MAX_REDUCTIONS: usize = 8;
+/// A kernel with no reduction may have this many loads and held results that vary, if their addresses and strides take at
+/// most half of the words of a launch's arguments.
+const MAX_MAP_ACCESSES: usize = 64;
+const MAX_ACCESS_WORDS: usize = 256;
 /// A read of this share of a tensor is cheap to stage, beside a second version of the tensor.
 const SMALL_READ: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Load {
+    arg: Arg,
+    /// Whether it has more than one element of memory.
+    varies: bool,
+}
 
 /// What a group takes of a kernel's limits.
 #[derive(Clone, Debug, Default)]
 struct Size {
     ops: usize,
     /// The distinct operands that it reads from outside.
-    loads: SmallVec<[Arg; 8]>,
+    loads: SmallVec<[Load; 8]>,
     stores: usize,
     reductions: usize,
     held_bytes: usize,
@@ -38,16 +48,29 @@ struct Size {
 impl Size {
     fn add(&mut self, other: &Size) {
         self.ops += other.ops;
-        other.loads.iter().for_each(|&load| self.add_load(load));
+        match self.loads.is_empty() {
+            true => self.loads.clone_from(&other.loads),
+            false => other.loads.iter().for_each(|&load| self.add_load(load)),
+        }
         self.stores += other.stores;
         self.reductions += other.reductions;
         self.held_bytes += other.held_bytes;
     }
 
-    fn add_load(&mut self, load: Arg) {
+    fn add_load(&mut self, load: Load) {
         if !self.loads.contains(&load) {
             self.loads.push(load);
         }
+    }
+
+    /// Where tensors are evicted, few should be needed at once.
+    fn fits_kernel(&self, domain: &Domain, options: &Options) -> bool {
+        let accesses = self.loads.len() + self.stores;
+        let varying = self.loads.iter().filter(|load| load.varies).count() + self.stores;
+        let words = accesses + varying * domain.axis_count();
+        let may_have_more = self.reductions == 0 && options.kernel_bytes().is_none();
+        let fits_map = may_have_more && varying <= MAX_MAP_ACCESSES && words <= MAX_ACCESS_WORDS;
+        self.ops <= MAX_OPS && self.reductions <= MAX_REDUCTIONS && (accesses <= MAX_ACCESSES || fits_map)
     }
 }
 
@@ -202,7 +225,7 @@ impl Fuser<'_> {
         let Some(base) = base_of(graph, value).filter(is_contested) else { return };
         let is_small = |read: Arg| SMALL_READ * numel(graph.arg_shape(read)) <= numel(graph.shape(base));
         let is_in_the_way =
-            |&read: &Arg| read.value() == Some(base) && (is_small(read) || !update::is_large(graph, value));
+            |load: &Load| load.arg.value() == Some(base) && (is_small(load.arg) || !update::is_large(graph, value));
         for (at, draft) in self.drafts.iter_mut().enumerate().filter(|(_, draft)| draft.state == State::Open) {
             if !joined.contains(&at) && draft.size.loads.iter().any(is_in_the_way) {
                 draft.state = State::Closed;
@@ -231,9 +254,7 @@ impl Fuser<'_> {
         require(!keeps_rows || domain.can_keep_rows(self.device.max_kept_row), Ending::LongRow)?;
         require(!self.forces_base_copy(value, joined), Ending::Overlap)?;
 
-        let size = self.size(value, joined);
-        let accesses = size.loads.len() + size.stores;
-        require(size.ops <= MAX_OPS && accesses <= MAX_ACCESSES && size.reductions <= MAX_REDUCTIONS, Ending::Full)?;
+        require(self.size(value, joined).fits_kernel(&domain, self.options), Ending::Full)?;
         let held_bytes: usize = joined.iter().map(|&group| self.drafts[group].size.held_bytes).sum();
         require(self.options.kernel_bytes().is_none_or(|cap| held_bytes <= cap), Ending::MemoryLimit)?;
         Ok(domain)
@@ -258,7 +279,9 @@ impl Fuser<'_> {
         };
         joined.iter().for_each(|&group| size.add(&self.drafts[group].size));
         let is_outside = |arg: &&Arg| arg.value().is_some_and(|read| !self.is_in(read, joined));
-        self.graph.args(value).iter().filter(is_outside).for_each(|&arg| size.add_load(arg));
+        for &arg in self.graph.args(value).iter().filter(is_outside) {
+            size.add_load(Load { arg, varies: self.graph.layout(arg).runs().iter().any(|run| run.1 != 0) });
+        }
         size
     }
 

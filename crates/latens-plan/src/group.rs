@@ -11,7 +11,9 @@ use crate::role::{Role, needs_memory, walked_layout, walked_shape};
 
 /// The most ops in one kernel.
 pub const MAX_OPS: usize = 256;
-/// The most loads and held results in one kernel.
+/// The most reductions in one kernel.
+pub const MAX_REDUCTIONS: usize = 8;
+/// Any kernel may have this many loads and held results. In a reduction, a thread has several elements of each.
 pub const MAX_ACCESSES: usize = 24;
 
 /// The ops of one kernel, or one op that does not fuse.

@@ -17,6 +17,7 @@ mod rematerialise;
 mod resize;
 mod rewrite;
 mod role;
+mod siblings;
 mod stage;
 mod step;
 mod unfused;

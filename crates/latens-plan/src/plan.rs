@@ -9,6 +9,7 @@ use crate::lower::lower;
 use crate::options::{Fusion, Options};
 use crate::rematerialise::rematerialise;
 use crate::resize::Resizer;
+use crate::siblings::Siblings;
 use crate::stage::{Stage, stages};
 use crate::step::Step;
 use crate::written::Unwritten;
@@ -44,7 +45,7 @@ pub fn plan(graph: &Graph, options: &Options, device: &Properties) -> Plan {
     let bundler = Bundler { graph, roles: &roles, is_link: &is_link, written: &written, device };
     // Where tensors are evicted, the fewest should be needed at once.
     let bundles = match is_fused && options.kernel_bytes().is_none() {
-        true => bundler.bundle(groups),
+        true => bundler.bundle(Siblings { graph, roles: &roles, written: &written, device }.merge(groups)),
         false => groups.into_iter().map(|group| vec![group]).collect(),
     };
     let mut steps = Vec::from_iter(bundles.iter().map(|groups| lower(graph, &roles, groups, &bundler.outputs(groups))));

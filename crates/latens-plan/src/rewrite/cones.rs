@@ -4,7 +4,7 @@ use latens_ir::cost::{Cost, Properties};
 use latens_ir::layout::numel;
 use smallvec::SmallVec;
 
-use super::kinds::{Kind, folded_axes, is_private, unrolled_terms};
+use super::kinds::{Kind, folded_axes, is_private, unrolled_terms, walked_shape};
 use super::path::is_whole;
 use super::pieces::Request;
 use crate::assembly::base_of;
@@ -32,9 +32,10 @@ pub struct Cone {
     leaves: SmallVec<[ValueId; 4]>,
     /// The operands that are in it too.
     inner: SmallVec<[ValueId; 3]>,
-    /// Whether it should run where it was recorded: beside a reduction whose kernel it may share, or before an update
-    /// that is to overwrite what it reads.
-    is_anchored: bool,
+    /// Whether it reads what an update is to overwrite.
+    is_overwritten: bool,
+    /// The most elements of a reduction behind it whose kernel keeps its rows.
+    reduced: usize,
     /// Whether it reads an assembly. Each further shift of it would then cut its readers into more pieces.
     is_cut: bool,
 }
@@ -61,8 +62,10 @@ pub fn cones(graph: &Graph, kinds: &[Kind], device: &Properties) -> Vec<Cone> {
             let is_in_place = || is_whole(&graph.layout(arg), graph.shape(read));
             let is_as_large = numel(graph.shape(read)) >= numel(graph.shape(value));
             let is_made = graph.op(read).kind != OpKind::Input;
-            cone.is_anchored |= is_overwritten[read.index()]
-                || (kinds[read.index()] == Kind::Reduction && can_keep_rows(graph, read, device));
+            cone.is_overwritten |= is_overwritten[read.index()];
+            if kinds[read.index()] == Kind::Reduction && can_keep_rows(graph, read, device) {
+                cone.reduced = cone.reduced.max(numel(walked_shape(graph, read)));
+            }
             match kinds[read.index()] {
                 Kind::Map | Kind::ShortSum if is_private(graph, read) && is_as_large && is_in_place() => {
                     cone.inner.push(read);
@@ -70,8 +73,9 @@ pub fn cones(graph: &Graph, kinds: &[Kind], device: &Properties) -> Vec<Cone> {
                 }
                 Kind::Assembly if is_private(graph, read) => cone.is_cut = true,
                 Kind::Opaque if is_made && graph.reads(read).next().is_none() => {}
+                _ if is_as_large => cone.add_leaf(read),
                 _ => {
-                    cone.is_anchored |= !is_as_large && cones[read.index()].is_anchored;
+                    cone.add_anchors(&cones[read.index()]);
                     cone.add_leaf(read);
                 }
             }
@@ -92,12 +96,23 @@ impl Cone {
         self.inner.contains(&operand)
     }
 
+    /// Whether its map, of `count` elements, should run where it was recorded: beside a reduction whose kernel it may
+    /// share, or before an update that is to overwrite what it reads.
+    pub fn is_anchored(&self, count: usize) -> bool {
+        self.is_overwritten || self.reduced >= count
+    }
+
     /// The `readers` of the other cone share its price, so that it counts once where they meet again.
     fn add(&mut self, other: &Cone, readers: usize) {
         self.ops = PROHIBITIVE.min(self.ops + other.ops / readers as f64);
         self.is_cut |= other.is_cut;
-        self.is_anchored |= other.is_anchored;
+        self.add_anchors(other);
         other.leaves.iter().for_each(|&leaf| self.add_leaf(leaf));
+    }
+
+    fn add_anchors(&mut self, other: &Cone) {
+        self.is_overwritten |= other.is_overwritten;
+        self.reduced = self.reduced.max(other.reduced);
     }
 
     fn add_leaf(&mut self, leaf: ValueId) {
@@ -137,7 +152,7 @@ impl Cone {
         let loads = extra * NEW_LOADS / CACHE_SPEEDUP + (fetched - count) + strided;
         let remade = Cost { bytes: loads * leaf_bytes, flops: extra * self.ops };
         let written = Cost { bytes: (count + fetched + strided) * size, flops: 0.0 };
-        let is_free = !(self.is_anchored || (self.is_cut && extra > 0.0));
+        let is_free = !(self.is_anchored(numel(graph.shape(value))) || (self.is_cut && extra > 0.0));
         is_free && device.time(remade) < device.launch + device.time(written)
     }
 }

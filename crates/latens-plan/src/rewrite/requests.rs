@@ -74,14 +74,17 @@ impl Walk {
 impl<'a> Analysis<'a> {
     pub fn of(graph: &'a Graph, device: &'a Properties) -> Analysis<'a> {
         let kinds = kinds::kinds(graph);
+        let cones = cones(graph, &kinds, device);
+        // The maps behind an anchored one are not remade at its pieces, so a cut would give each a kernel of its own.
+        let may_cut = |value: ValueId| !cones[value.index()].is_anchored(numel(graph.shape(value)));
         let mut analysis = Analysis {
             graph,
             device,
-            cones: cones(graph, &kinds, device),
+            may_cut: graph.values().map(may_cut).collect(),
+            cones,
             kinds,
             fates: vec![Fate::Dropped; graph.len()],
             pieces: HashMap::default(),
-            may_cut: vec![true; graph.len()],
         };
         for walks in 1.. {
             let walk = analysis.walk();
@@ -242,9 +245,9 @@ impl<'a> Analysis<'a> {
                 None => vec![piece.clone()],
             };
             let pieces = Vec::from_iter(old.iter().enumerate().flat_map(divide));
-            // The parts of an assembly have ops of their own, however many they are.
-            let is_own = self.kinds[root.index()] == Kind::Assembly;
-            let is_too_long = !is_own && old.len() > SHORT_AXIS && walk.ops[root.index()] > MAX_PIECE_OPS;
+            // Each part of an assembly has ops of its own.
+            let parts = kinds::chain(self.graph, root).count();
+            let is_too_long = old.len() > SHORT_AXIS.max(parts) && walk.ops[root.index()] > parts * MAX_PIECE_OPS;
             if pieces.len() > MAX_PIECES || is_too_long {
                 self.pieces.remove(&root);
                 self.may_cut[root.index()] = false;
