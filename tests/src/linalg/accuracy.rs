@@ -137,8 +137,10 @@ fn long_larger_matrices_are_factorised_as_stably_alone_and_in_stacks() -> Result
 /// Sums of a thousand equal terms, whose rounding errors all have one sign.
 #[test]
 fn long_qr_of_a_large_constant_matrix_is_backward_stable() -> Result<()> {
-    let constants = vec![("ones", Matrix::ones([1024, 1024]))];
-    check_qr(&Cases::new(constants, DType::F64, &device())?)
+    for (name, constant) in [("ones", Matrix::ones([1024, 1024])), ("tenths", Matrix::from_elem([4000, 100], 0.1))] {
+        check_qr(&Cases::new(vec![(name, constant)], DType::F64, &device())?)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn long_stacks_that_defeat_the_batched_routines_of_the_libraries_are_factorised(
 #[test]
 fn the_solvers_are_backward_stable() -> Result<()> {
     let device = device();
-    for (n, dtype) in [3, 5, 40, 257].into_iter().flat_map(|n| DTYPES.map(|dtype| (n, dtype))) {
+    for (n, dtype) in [3, 5, 12, 32, 40, 200, 257].into_iter().flat_map(|n| DTYPES.map(|dtype| (n, dtype))) {
         let range: f64 = if dtype == DType::F32 { 1e-15 } else { 1e-140 };
         let grades = Array1::from_shape_fn(n, |at| range.powf((at * 7 % n) as f64 / n as f64));
         let down = grades.clone().insert_axis(Axis(1));
@@ -194,6 +196,50 @@ fn the_solvers_are_backward_stable() -> Result<()> {
         let l = cases.tensor.cholesky()?;
         let x = l.solve_triangular(&b, Triangle::Lower)?;
         cases.check("cholesky", DIRECT, [l, x], |a, [l, x]| vec![distance(a, &l.dot(&l.t())), miss(l, x)])?;
+    }
+    Ok(())
+}
+
+/// On both sides of each size at which a GPU changes its kernel.
+#[test]
+fn stacks_are_solved_stably_for_few_and_for_many_sides() -> Result<()> {
+    let device = device();
+    let sizes = [[9, 1], [16, 16], [17, 17], [32, 300], [33, 2], [33, 17], [100, 3], [256, 1]];
+    for ([n, sides], dtype) in sizes.into_iter().zip(DTYPES.into_iter().cycle()) {
+        let random = matrices(&noise(&[11, n, n], DType::F64, 1, &device)?)?;
+        let b = noise(&[11, n, sides], dtype, 2, &device)?;
+        let miss = |a: &Matrix, x: &Matrix, b: &Matrix| norm(&(a.dot(x) - b)) / (norm(a) * norm(x));
+        let cases = Cases::new(random.iter().map(|a| ("random", a.clone())).collect(), dtype, &device)?;
+        cases.check("solve", DIRECT, [cases.tensor.solve(&b)?, b.clone()], |a, [x, b]| vec![miss(a, x, b)])?;
+
+        let positive = random.into_iter().map(|a| ("positive", gram(a) + Matrix::eye(n)));
+        let cases = Cases::new(positive.collect(), dtype, &device)?;
+        let l = cases.tensor.cholesky()?;
+        cases.check("cholesky", DIRECT, [l.cholesky_solve(&b)?, l, b], |a, [x, l, b]| {
+            vec![distance(a, &l.dot(&l.t())), miss(a, x, b)]
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_determinant_of_a_shuffled_triangle_has_the_sign_of_the_shuffle() -> Result<()> {
+    let device = device();
+    for n in [9, 16, 17, 32, 33] {
+        let upper = Matrix::from_shape_fn([n, n], |(i, j)| [0.0, 2.0, 0.25][usize::from(i <= j) + usize::from(i < j)]);
+        let mut rng = fastrand::Rng::with_seed(n as u64);
+        let mut stack = vec![upper];
+        for _ in 0..6 {
+            let mut order = Vec::from_iter(0..n);
+            let first = rng.usize(..n);
+            order.swap(first, (first + rng.usize(1..n)) % n);
+            stack.push(stack[stack.len() - 1].select(Axis(0), &order));
+        }
+        let determinants = doubles(&upload_stack(&stack, DType::F64, &device)?.det()?)?;
+        for (swaps, got) in (0..).zip(determinants) {
+            let expected = (-1_f64).powi(swaps) * 2_f64.powi(n as i32);
+            assert!((got / expected - 1.0).abs() < 1e-13, "{n}: {got} is not {expected}");
+        }
     }
     Ok(())
 }

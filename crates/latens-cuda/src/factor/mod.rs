@@ -1,5 +1,6 @@
 //! Factorisations. Those that make the host wait for the GPU are detached, to a stream of their own.
 
+mod elimination;
 mod library;
 mod polar;
 mod small;
@@ -13,7 +14,7 @@ use latens_ir::footprint::Footprint;
 use latens_ir::memory::ALIGNMENT;
 use latens_ir::{Result, ensure};
 
-use crate::codegen::{Generated, type_of};
+use crate::codegen::{Generated, Word, type_of};
 use crate::driver::{Event, Stream};
 use crate::memory::operand;
 use crate::modules::Function;
@@ -25,16 +26,18 @@ const POLAR: &str = include_str!("../kernels/polar_steps.cu");
 const WARP: usize = 32;
 /// The threads in a block of a helper.
 const THREADS: usize = 256;
+/// The length of `Arguments::results` in our own kernels.
+const MAX_RESULTS: usize = 4;
 
 /// Whether the task is just a launch of its [`kernels`].
 pub fn is_generated(task: &Factoring) -> bool {
-    task.is_small()
+    task.is_small() || elimination::takes(task)
 }
 
 /// The task's one kernel: all of it, or the helper that it launches between library calls.
 pub fn kernels(task: &Factoring) -> Vec<Generated> {
     if is_generated(task) {
-        return vec![small::kernel(task)];
+        return vec![if task.is_small() { small::kernel(task) } else { elimination::kernel(task) }];
     }
     let source = source(task, &[], &[if let Factor::Polar { .. } = task.factor { POLAR } else { CHORES }]);
     vec![Generated {
@@ -52,6 +55,14 @@ pub fn kernels(task: &Factoring) -> Vec<Generated> {
 fn source(task: &Factoring, constants: &[(&str, usize)], texts: &[&str]) -> String {
     let constants: String = constants.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
     format!("typedef {} T;\n{constants}{}", type_of(task.dtype), texts.join("\n"))
+}
+
+fn address(task: &Factoring, buffer: usize) -> Word {
+    Word::Address { buffer, access: buffer, size: task.dtype.size() }
+}
+
+fn constant(value: usize) -> Word {
+    Word::Constant(value as u64)
 }
 
 /// Hands out the parts of a workspace. From address 0, it measures one.

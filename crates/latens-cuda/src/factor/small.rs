@@ -5,7 +5,7 @@
 
 use latens_ir::factor::{Factor, Factoring};
 
-use super::{WARP, source};
+use super::{MAX_RESULTS, WARP, address, constant, source};
 use crate::codegen::{Generated, Word};
 
 const TEAM: &str = include_str!("../kernels/small_team.cu");
@@ -16,8 +16,6 @@ const SVD: &str = include_str!("../kernels/small_svd.cu");
 const EIGH: &str = include_str!("../kernels/small_eigh.cu");
 const POLAR: &str = include_str!("../kernels/polar_small.cu");
 
-/// The length of `Arguments::results` in `small_team.cu`.
-const MAX_RESULTS: usize = 4;
 /// The most rows of a matrix that one thread keeps in registers.
 const MAX_TINY_ROWS: usize = 4;
 /// Such threads run long and alone, so small blocks spread a short stack over more multiprocessors.
@@ -64,7 +62,7 @@ pub fn kernel(task: &Factoring) -> Generated {
         Factor::Svd => for_teams(task, 2, &[TEAM, HOUSEHOLDER, JACOBI, SVD]),
         Factor::Eigh => for_teams(task, 2, &[TEAM, JACOBI, EIGH]),
         Factor::Polar { .. } => polar(task),
-        Factor::Cholesky | Factor::Lu | Factor::Substitute { .. } => unreachable!("only the libraries have it"),
+        Factor::Cholesky | Factor::Lu | Factor::Substitute { .. } => unreachable!("it is never small"),
     }
 }
 
@@ -113,14 +111,6 @@ fn polar(task: &Factoring) -> Generated {
         starts_early: false,
         cluster: 1,
     }
-}
-
-fn address(task: &Factoring, buffer: usize) -> Word {
-    Word::Address { buffer, access: buffer, size: task.dtype.size() }
-}
-
-fn constant(value: usize) -> Word {
-    Word::Constant(value as u64)
 }
 
 #[cfg(test)]
