@@ -52,7 +52,9 @@ fn a_slice_at_an_odd_offset_fuses_like_its_copy() -> Result<()> {
 #[test]
 fn sorts_are_stable_at_every_length() -> Result<()> {
     let device = device();
-    for (rows, len) in [(700, 1), (700, 3), (9, 100), (3, 4096), (3, 4097), (1, 300_001)] {
+    for (rows, len) in
+        [(700, 1), (700, 3), (9, 100), (3, 1025), (20, 4096), (3, 4097), (2, 20_001), (9, 8193), (1, 300_001)]
+    {
         for (dtype, bound) in
             [(DType::F32, 1e3), (DType::I32, 2e9), (DType::U8, 9.0), (DType::F64, 1e3), (DType::I64, 1e15)]
         {

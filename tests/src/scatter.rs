@@ -37,6 +37,9 @@ fn whole_numbers_are_summed_exactly_at_every_shape() -> Result<()> {
         ([2, 300, 70], 40),
         ([2, 0, 3], 4),
         ([1, 0, 1], 20_000),
+        // A GPU's block takes more than its usual shared memory for these.
+        ([1, 330_001, 1], 2500),
+        ([2, 5000, 1], 9000),
     ];
     for (seed, (shape @ [outer, count, inner], bins)) in (0..).zip(cases) {
         let total = outer * count * inner;

@@ -9,6 +9,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(256) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   const u64 tile = ((u64)blockIdx.x * 256 + threadIdx.x) / 32;
   const u32 lane = threadIdx.x % 32;
   if (tile >= p.tiles) return;

@@ -97,6 +97,7 @@ INLINE Partial scan_tile(const Partial* values, To* results, Blocks& blocks, u32
 }
 
 extern "C" __global__ void __launch_bounds__(256) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   // The second pass runs backwards, to start on what the first has left in the cache.
   const u64 thread = (u64)(TOTALS_ONLY ? blockIdx.x : gridDim.x - 1 - blockIdx.x) * 256 + threadIdx.x;
   const bool has_carry = !TOTALS_ONLY && p.segments > 1;

@@ -211,10 +211,11 @@ INLINE void finish(const Arguments& p, Range own, const Digit* totals, const u32
   EACH_OF(at, own.len) p.result[own.first + at] = value_of(totals + at * DIGITS, IS_FLOAT ? keys[at] : 0, p.bits);
 }
 
+extern __shared__ __align__(8) u8 on_chip[];
+
 // The whole task, for a block that has all the terms of its sums.
 INLINE void all_on_chip(const Arguments& p) {
-  // The keys come after the totals, two to a digit.
-  __shared__ Digit totals[ROOM * DIGITS + (IS_FLOAT ? (ROOM + 1) / 2 : 0)];
+  Digit* const totals = (Digit*)on_chip;
   u32* const keys = (u32*)(totals + ROOM * DIGITS);
   const Range own = own_range(p.sums_each, p.sums);
   clear(totals, keys, own.len);
@@ -236,7 +237,7 @@ INLINE void add_in_memory(const Arguments& p) { add<false>(p, 0, p.totals, p.key
 
 // The next two are for few sums. A block keeps all of them for its own terms, and passes them on at the end.
 INLINE void measure_on_chip(const Arguments& p) {
-  __shared__ u32 keys[ROOM];
+  u32* const keys = (u32*)on_chip;
   EACH_OF(at, p.sums) keys[at] = 0;
   __syncthreads();
   measure(p, 0, keys);
@@ -245,10 +246,12 @@ INLINE void measure_on_chip(const Arguments& p) {
 }
 
 INLINE void add_on_chip(const Arguments& p) {
-  __shared__ Digit totals[ROOM * DIGITS];
+  Digit* const totals = (Digit*)on_chip;
+  u32* const keys = (u32*)(totals + ROOM * DIGITS);
   EACH_OF(at, p.sums * DIGITS) totals[at] = 0;
+  if (IS_FLOAT) EACH_OF(at, p.sums) keys[at] = p.keys[at];
   __syncthreads();
-  add<true>(p, 0, totals, p.keys);
+  add<true>(p, 0, totals, keys);
   __syncthreads();
   EACH_OF(at, p.sums * DIGITS) if (totals[at] != 0) add_to<false>(p.totals + at, totals[at]);
 }
@@ -258,4 +261,7 @@ INLINE void finish_in_memory(const Arguments& p) {
   finish(p, own, p.totals + (u64)own.first * DIGITS, p.keys + own.first);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments p) { STAGE(p); }
+extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
+  STAGE(p);
+}

@@ -10,6 +10,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(256) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   const u64 thread = (u64)blockIdx.x * 256 + threadIdx.x;
   if (thread / 32 >= p.count) return;
   T sum = p.below[thread];
@@ -27,6 +28,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(256) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   const u64 thread = (u64)blockIdx.x * 256 + threadIdx.x, row = thread / p.segments;
   if (thread >= p.count) return;
   const i64* const bounds = p.bounds + row * p.bounds_apart + (thread - row * p.segments);

@@ -35,7 +35,7 @@ fn generate(task: &Task, chip: Chip) -> Result<Vec<Generated>> {
             Primitive::Argsort(bits) | Primitive::Sort(bits) => sequences::argsort(call.argsort(bits)),
             Primitive::Compact => sequences::compact(call.compact()),
             Primitive::SegmentSum => sequences::segment_sum(call.segment_sum()),
-            Primitive::Scatter { op, axis, .. } => sequences::scatter(call.scatter(op, axis)),
+            Primitive::Scatter { op, axis, .. } => sequences::scatter(call.scatter(op, axis), chip),
             latens_ir::fused!() => return Err(err!(Internal, "{call} belongs in a kernel")),
         },
     })

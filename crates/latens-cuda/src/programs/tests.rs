@@ -176,6 +176,11 @@ fn every_kind_of_kernel_compiles() {
         &[(matrix, Some(&Layout::contiguous(&[100, 200]).permute(&[1, 0])))],
     );
     programs.push(transposed);
+    let mut interior = Program::default();
+    let grid = interior.input(DType::F32, &[1000, 1000]);
+    let inner = Layout { shape: [998, 998][..].into(), offset: 1001, ..Layout::contiguous(&[1000, 1000]) };
+    interior.apply(Primitive::Map(MapOp::Neg), DType::F32, &[(grid, Some(&inner))]);
+    programs.push(interior);
     let mut side_by_side = Program::default();
     for (shape, axis) in [([5, 7], 1), ([3000, 40], 0), ([2, 30_000], 1), ([2, 40_000], 1)] {
         let table = side_by_side.input(DType::F64, &shape);
@@ -204,7 +209,7 @@ fn every_kind_of_kernel_compiles() {
     for (dtype, sort) in
         [(DType::U32, Primitive::Sort(8)), (DType::U32, Primitive::Argsort(32)), (DType::I64, Primitive::Argsort(64))]
     {
-        tasks.extend([100, 5000].map(|len| call(sort, dtype, &[&[2, len]])));
+        tasks.extend([100, 5000, 20_000, 1 << 20].map(|len| call(sort, dtype, &[&[2, len]])));
     }
     for (dtype, rows) in [DType::F32, DType::F64].into_iter().flat_map(|dtype| [3, 30, 300].map(|rows| (dtype, rows))) {
         let factoring = |factor| call(Primitive::Factor(factor), dtype, &[&[2, rows, rows]]);
@@ -231,6 +236,9 @@ fn every_kind_of_kernel_compiles() {
         "load_pack<4>",
         "u8 staged[",
         "lane = threadIdx.x /",
+        "row = x0, run = x1;",
+        "#define WAYS",
+        "#define COUNT\n",
         "STAGE all_on_chip",
         "STAGE measure_on_chip",
         "STAGE measure_in_memory",

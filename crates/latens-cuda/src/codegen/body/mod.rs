@@ -382,6 +382,6 @@ pub fn can_pack(kernel: &Kernel, access: &Access, width: usize) -> bool {
 }
 
 /// Whether an offset is a multiple of the flat index.
-fn is_linear(dims: &[usize], strides: &[isize]) -> bool {
+pub fn is_linear(dims: &[usize], strides: &[isize]) -> bool {
     Layout { shape: dims.into(), strides: strides.into(), offset: 0 }.runs().len() <= 1
 }

@@ -1,29 +1,33 @@
-// Sorts rows of up to 4096 keys in shared memory, by a bitonic network over rows padded to a power
-// of two. Ties are broken by position, which makes it stable. Defined before this: Key, KEYS_ONLY.
+// Sorts runs of up to TILE keys in shared memory, by a bitonic network over runs padded to a power of two. Ties are
+// broken by position, which makes it stable. Defined before this: Key, KEYS_ONLY, TILE, and LAST if each row is one run.
 
 struct Arguments {
   const Key* keys;
-  void* out;  // the keys if KEYS_ONLY, or else their order as i64
-  u64 rows, len, padded_bits;
+  Key* keys_out;     // if LAST, only if KEYS_ONLY
+  void* places_out;  // i64 if LAST, or else u32
+  u64 rows, len, padded_bits, runs;
 };
 
-constexpr u32 TILE = 4096, THREADS = TILE / 8;
+constexpr u32 THREADS = TILE / 8;
 constexpr Key LARGEST = sizeof(Key) == 4 ? (Key)~0u : (Key)(~0ull >> 1);
 
 // Spreads strided accesses over the banks.
 INLINE u32 slot(u32 at) { return at + at / 32; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   __shared__ Key keys[TILE + TILE / 32];
   __shared__ u16 places[TILE + TILE / 32];
   const int bits = p.padded_bits;
   const u32 mask = (1u << bits) - 1;
-  const u64 first_row = (u64)blockIdx.x * (TILE >> bits);
+  // A block takes whole rows, or else one run of a row.
+  const u64 first_row = LAST ? (u64)blockIdx.x * (TILE >> bits) : blockIdx.x / (u32)p.runs;
+  const u32 start = LAST ? 0 : blockIdx.x % (u32)p.runs * TILE;
   UNROLLED(i, 8) {
-    const u32 at = i * THREADS + threadIdx.x, column = at & mask;
+    const u32 at = i * THREADS + threadIdx.x, column = start + (at & mask);
     const u64 row = first_row + (at >> bits);
     keys[slot(at)] = row < p.rows && column < p.len ? p.keys[row * p.len + column] : LARGEST;
-    places[slot(at)] = column;
+    places[slot(at)] = at & mask;
   }
   // A thread takes the 8 elements that differ in three bits of their position, and runs up to three
   // stages on them in registers.
@@ -52,10 +56,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const Arguments p) 
   }
   __syncthreads();
   UNROLLED(i, 8) {
-    const u32 at = i * THREADS + threadIdx.x, column = at & mask;
+    const u32 at = i * THREADS + threadIdx.x, column = start + (at & mask);
     const u64 row = first_row + (at >> bits);
     if (row >= p.rows || column >= p.len) continue;
-    if (KEYS_ONLY) ((Key*)p.out)[row * p.len + column] = keys[slot(at)];
-    else ((i64*)p.out)[row * p.len + column] = places[slot(at)];
+    const u64 to = row * p.len + column;
+    if (KEYS_ONLY || !LAST) p.keys_out[to] = keys[slot(at)];
+    if (KEYS_ONLY) continue;
+    if (LAST) ((i64*)p.places_out)[to] = places[slot(at)];
+    else ((u32*)p.places_out)[to] = start + places[slot(at)];
   }
 }

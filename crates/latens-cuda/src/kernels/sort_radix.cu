@@ -18,6 +18,7 @@ constexpr Key LARGEST = sizeof(Key) == 4 ? (Key)~0u : (Key)(~0ull >> 1);
 INLINE u32 digit_of(Key key, u32 shift) { return (u32)((key ^ ~LARGEST) >> shift) & 255; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Key) == 4 ? 3 : 2) kernel(const Arguments p) {
+  await_earlier_kernel(), start_next();
   const u32 tiles = p.tiles, row = blockIdx.x / tiles, tile = blockIdx.x % tiles, shift = p.shift;
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, valid = min((u64)TILE, p.len - (u64)tile * TILE);
   const u64 row_start = row * p.len, start = row_start + (u64)tile * TILE;

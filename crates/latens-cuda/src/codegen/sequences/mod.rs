@@ -1,22 +1,23 @@
 //! The launches of scans, sorts, compaction, segment sums and scatters. Their kernels are fixed files, which
-//! a few definitions specialise. Each kernel's `Arguments` lists the words that are given here.
+//! a few definitions specialise. Each kernel's `Arguments` lists the words that are given here. Each waits for the kernel
+//! before it by itself.
 
-use latens_ir::task::{Argsort, Compact, Scan, Scatter, SegmentSum};
+mod scatter;
+mod sort;
+
+use latens_ir::task::{Compact, Scan, SegmentSum};
 use latens_ir::{DType, Number, ReduceOp};
 
+pub use self::scatter::scatter;
+pub use self::sort::argsort;
 use super::writer::type_of;
 use super::{Generated, Word};
 
-const SCAN: &str = include_str!("../kernels/scan.cu");
-const SORT_SHORT: &str = include_str!("../kernels/sort_short.cu");
-const SORT_LONG: &str = include_str!("../kernels/sort_long.cu");
-const COMPACT: &str = include_str!("../kernels/compact.cu");
-const SEGMENT_SUM: &str = include_str!("../kernels/segment_sum.cu");
-const SCATTER: &str = include_str!("../kernels/scatter.cu");
+const SCAN: &str = include_str!("../../kernels/scan.cu");
+const COMPACT: &str = include_str!("../../kernels/compact.cu");
+const SEGMENT_SUM: &str = include_str!("../../kernels/segment_sum.cu");
 
 const THREADS: usize = 256;
-/// The keys that a block sorts or ranks.
-const SORT_TILE: usize = 4096;
 /// The flags that a warp compacts.
 const COMPACT_TILE: usize = 1024;
 const NOWHERE: Word = Word::Constant(0);
@@ -32,18 +33,6 @@ const ENOUGH_WARPS: usize = 4096;
 const ENOUGH_THREADS: usize = 1 << 16;
 /// The depth of a scan's tree is rounded up to a multiple of this, so that few kernels serve all lengths.
 const LEVEL_STEP: u32 = 5;
-
-/// The threads in a block of a scatter, and the terms that they take at a time.
-const SCATTER_THREADS: usize = 512;
-const SCATTER_TILE: usize = 4 * SCATTER_THREADS;
-/// The static shared memory that a block can have.
-const SHARED_BYTES: usize = 48 << 10;
-/// So many blocks of a scatter fill a GPU. A quarter of them still occupy each multiprocessor.
-const ENOUGH_BLOCKS: usize = 512;
-/// One block adds this many terms in the time that three more launches would take.
-const MAX_LONE_TERMS: usize = 4 * SCATTER_TILE;
-/// A block's own sums cost about as much to clear and to pass on as this many terms for each.
-const TERMS_FOR_OWN_SUM: usize = 4;
 
 /// What a scan runs over.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,7 +78,7 @@ impl Launches {
         sizes: &[usize],
     ) {
         self.kernels.push(Generated {
-            starts_early: false,
+            starts_early: true,
             cluster: 1,
             source: definitions + file,
             words: addresses.iter().copied().chain(sizes.iter().map(|&size| Word::Constant(size as u64))).collect(),
@@ -147,43 +136,6 @@ pub fn scan(task: Scan) -> Vec<Generated> {
     launches.kernels
 }
 
-/// Short rows are sorted within a block. Long ones take a radix sort, eight bits at a time.
-pub fn argsort(Argsort { dtype, bits, keys_only, rows, len }: Argsort) -> Vec<Generated> {
-    let (mut launches, key) =
-        (Launches::default(), format!("typedef {} Key;\n#define KEYS_ONLY {keys_only}\n", type_of(dtype)));
-    let (keys, out) = (buffer(0, dtype), buffer(1, if keys_only { dtype } else { DType::I64 }));
-    if len <= SORT_TILE {
-        let padded = len.next_power_of_two();
-        let threads = (rows * padded).next_multiple_of(SORT_TILE) / 8;
-        launches.push((key, SORT_SHORT), (threads, SORT_TILE / 8), &[keys, out], &[rows, len, padded.ilog2() as usize]);
-        return launches.kernels;
-    }
-    let (passes, tiles) = (bits.div_ceil(8).max(1), len.div_ceil(SORT_TILE));
-    let counts = launches.scratch(rows * tiles * 256, DType::U32);
-    let spare: Vec<_> = (1..passes.min(3))
-        .map(|_| {
-            [launches.scratch(rows * len, dtype), launches.scratch(if keys_only { 0 } else { rows * len }, DType::U32)]
-        })
-        .collect();
-    let mut from = [keys, NOWHERE];
-    for pass in 0..passes {
-        let (is_first, is_last) = (pass == 0, pass + 1 == passes);
-        let to = if is_last { [out; 2] } else { spare[pass % 2] };
-        let (size, words, sizes) =
-            ((rows * tiles * THREADS, THREADS), [from[0], from[1], to[0], to[1], counts], [len, tiles, 8 * pass]);
-        launches.push((format!("{key}#define COUNT\n"), SORT_LONG), size, &words, &sizes);
-        launches.accumulate(counts, DType::U32, rows, 256 * tiles);
-        launches.push(
-            (format!("{key}#define FIRST {is_first}\n#define LAST {is_last}\n"), SORT_LONG),
-            size,
-            &words,
-            &sizes,
-        );
-        from = to;
-    }
-    launches.kernels
-}
-
 pub fn compact(Compact { len, count }: Compact) -> Vec<Generated> {
     let (mut launches, tiles) = (Launches::default(), len.div_ceil(COMPACT_TILE).max(1));
     let counts = launches.scratch(tiles, DType::I64);
@@ -208,77 +160,5 @@ pub fn segment_sum(SegmentSum { dtype, rows, len, segments, shared }: SegmentSum
     levels.extend([buffer(1, DType::I64), buffer(2, dtype)]);
     let sizes = [rows * segments, len, segments, if shared { 0 } else { segments + 1 }];
     launches.push((fold(ReduceOp::Sum, dtype), SEGMENT_SUM), (rows * segments, THREADS), &levels, &sizes);
-    launches.kernels
-}
-
-/// How the fixed-point sums of a scatter are kept. See the kernel.
-struct FixedPoint {
-    /// The integers that make up one sum.
-    digits: usize,
-    /// The bits of a term that go into each. The rest are for carries and the sign.
-    bits: usize,
-}
-
-impl FixedPoint {
-    /// What is cut off `count` terms must come to less than an ulp of the largest.
-    fn new(dtype: DType, count: usize) -> FixedPoint {
-        let carries = count.next_power_of_two().ilog2().max(1) as usize;
-        let bits = i64::BITS as usize - 1 - carries;
-        let precision = if dtype == DType::F64 { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS } as usize;
-        FixedPoint { digits: if dtype.is_float() { (precision + carries).div_ceil(bits) } else { 1 }, bits }
-    }
-}
-
-/// Integer atomics, which need no order. So where the sums are kept changes no bit.
-pub fn scatter(task: Scatter) -> Vec<Generated> {
-    let Scatter { op, dtype, index_dtype, outer, count, inner, bins, shares_index, has_one_term } = task;
-    let (terms, sums, is_float) = (task.terms(), task.sums(), dtype.is_float());
-    let FixedPoint { digits, bits } = FixedPoint::new(dtype, count);
-    let room = SHARED_BYTES / if is_float { 8 * digits + 4 } else { dtype.size() };
-    let definitions = format!(
-        "typedef {} T;\ntypedef {} Index;\ntypedef {} Count;\n#define IS_FLOAT {}\n#define DIGITS {digits}\n\
-         #define ROOM {room}\n#define BLOCK {SCATTER_THREADS}\n#define SHARES_INDEX {shares_index}\n\
-         #define IS_MAX {}\n",
-        type_of(dtype),
-        type_of(index_dtype),
-        if terms.max(sums) < 1 << 31 { "u32" } else { "u64" },
-        u8::from(is_float),
-        u8::from(op == ReduceOp::Max),
-    );
-    let result = buffer(2, dtype);
-    // Each block takes `terms_each` of the terms and `sums_each` of the sums.
-    let pass =
-        |launches: &mut Launches, stage: &str, [totals, keys]: [Word; 2], [terms_each, sums_each]: [usize; 2]| {
-            let blocks = if sums_each > 0 { sums.div_ceil(sums_each) } else { terms.div_ceil(terms_each) };
-            let addresses = [buffer(0, index_dtype), buffer(1, dtype), result, totals, keys];
-            let sizes = [terms, sums, terms_each, sums_each, count, inner, bins, usize::from(!has_one_term), bits];
-            let code = (format!("{definitions}#define STAGE {stage}\n"), SCATTER);
-            launches.push(code, (blocks * SCATTER_THREADS, SCATTER_THREADS), &addresses, &sizes);
-        };
-
-    let mut launches = Launches::default();
-    let (slab_terms, slab_sums) = (count * inner, bins * inner);
-    if slab_sums <= room && (slab_terms <= MAX_LONE_TERMS || outer >= ENOUGH_BLOCKS / 4) {
-        let slabs = (SCATTER_TILE / slab_terms.max(1)).clamp(1, room / slab_sums);
-        pass(&mut launches, "all_on_chip", [NOWHERE; 2], [slabs * slab_terms, slabs * slab_sums]);
-        return launches.kernels;
-    }
-    let scratch = match is_float {
-        true => [launches.scratch(sums * digits, DType::I64), launches.scratch(sums, DType::U32)],
-        false => [result, NOWHERE],
-    };
-    let (stages, terms_each) = if sums <= room && terms >= TERMS_FOR_OWN_SUM * sums {
-        let terms_each = terms.div_ceil(ENOUGH_BLOCKS).max(TERMS_FOR_OWN_SUM * sums);
-        (["measure_on_chip", "add_on_chip"], terms_each.next_multiple_of(SCATTER_TILE))
-    } else {
-        (["measure_in_memory", "add_in_memory"], SCATTER_TILE)
-    };
-    pass(&mut launches, "clear_in_memory", scratch, [0, SCATTER_TILE]);
-    if terms > 0 {
-        stages[usize::from(!is_float)..].iter().for_each(|stage| pass(&mut launches, stage, scratch, [terms_each, 0]));
-    }
-    if is_float {
-        pass(&mut launches, "finish_in_memory", scratch, [0, SCATTER_TILE]);
-    }
     launches.kernels
 }
