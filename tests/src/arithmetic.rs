@@ -168,3 +168,22 @@ fn a_maximum_is_the_same_in_either_order() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn integers_are_divided_by_a_power_of_two_as_by_any_other_number() -> Result<()> {
+    everywhere(|device| {
+        let numbers = Vec::from_iter((-128..=127_i64).chain([i64::MIN, i64::MAX]));
+        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_integer() && *dtype != DType::U64) {
+            let x = Tensor::new(numbers.clone(), device)?.cast(dtype)?;
+            let host = x.cast(DType::I64)?.to_vec::<i64>()?;
+            for divisor in [1, 2, 6, 64] {
+                let (quotients, rests) = (x.floor_div(divisor)?, x.clone() % divisor);
+                assert_eq!([quotients.dtype(), rests.dtype()], [dtype; 2]);
+                let wide = |x: Tensor| x.cast(DType::I64)?.to_vec::<i64>();
+                assert_eq!(wide(quotients)?, Vec::from_iter(host.iter().map(|x| x.div_euclid(divisor))), "{dtype}");
+                assert_eq!(wide(rests)?, Vec::from_iter(host.iter().map(|x| x.rem_euclid(divisor))), "{dtype}");
+            }
+        }
+        Ok(())
+    })
+}

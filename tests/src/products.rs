@@ -266,3 +266,22 @@ fn a_few_products_with_long_sums_are_exact_on_small_integers() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn stacks_of_small_products_and_of_long_sums_agree_with_ndarray() -> Result<()> {
+    let device = device();
+    let sizes =
+        [[50, 3, 16, 3], [50, 12, 12, 12], [9, 13, 13, 13], [3, 5, 3000, 9], [3, 5, 2053, 9], [3, 5, 2 * 1031, 9]];
+    for ([count, m, k, n], dtype) in sizes.into_iter().zip([DType::F32, DType::F64].into_iter().cycle()) {
+        let whole = |shape: &[usize], seed| (noise(shape, dtype, seed, &device)? * 3).round();
+        let (a, b) = (whole(&[count, k, m], 0)?.matrix_transpose()?, whole(&[count, k, n], 1)?);
+        let product = a.matmul(&b)?;
+        let host = |x: &Tensor, at: usize| {
+            x.slice(s![at])?.cast(DType::F64)?.to_ndarray::<f64>().map(|x| x.into_dimensionality::<Ix2>().unwrap())
+        };
+        for at in [0, count - 1] {
+            assert!(host(&product, at)? == host(&a, at)?.dot(&host(&b, at)?), "{count} of {m} {k} {n}");
+        }
+    }
+    Ok(())
+}

@@ -1,7 +1,8 @@
 //! Discrete Fourier transforms.
 
 use latens_ir::fft::{Fft, MAX_AXES, MAX_LEN, Transform};
-use latens_ir::{Dims, Primitive, ensure, err};
+use latens_ir::layout::MAX_RANK;
+use latens_ir::{Dims, Layout, Primitive, ensure, err};
 
 use super::gradient::{Pullback, with_rule};
 use super::host::deinterleaved;
@@ -135,13 +136,30 @@ fn record(x: &Tensor, fft: Fft) -> Result<Tensor> {
     let is_real = matches!(fft.transform, Transform::ToReal { .. });
     let len = fft.transform.signal_len(x.shape()?[x.ndim()? - 1]);
     let forward = |inputs: &[Tensor]| {
-        let result = Apply::new(Primitive::Fft(fft), part).on(&Vec::from_iter(inputs[0].reals()))?;
+        let operand = if gains_by_packing(&inputs[0], fft)? { packed(&inputs[0])? } else { inputs[0].clone() };
+        let result = Apply::new(Primitive::Fft(fft), part).on(&Vec::from_iter(operand.reals()))?;
         if is_real { Ok(result) } else { deinterleaved(&result) }
     };
     let rule = |_, _| -> Pullback {
         Box::new(move |g| Ok(vec![op("fft", [g], Ok(operand_dtype), move |[g]| adjoint(g, fft, len))?]))
     };
     with_rule(Reach::Whole, &[x], forward, rule)
+}
+
+/// Whether cuFFT could take `z` as it is, if only its parts were not apart.
+fn gains_by_packing(z: &Tensor, fft: Fft) -> Result<bool> {
+    if !matches!(fft.transform, Transform::Forward | Transform::Backward) || !z.device().is_cuda() {
+        return Ok(false);
+    }
+    let is_apart =
+        |part: &Tensor| part.plain_value().is_some_and(|value| value.view_layout().is_none_or(Layout::is_contiguous));
+    Ok(z.ndim()? < MAX_RANK && z.reals().iter().all(is_apart))
+}
+
+/// `z` with each real part beside its imaginary part. The kernel that makes them can write them so.
+fn packed(z: &Tensor) -> Result<Tensor> {
+    let pairs = Tensor::stack(z.reals(), -1)?;
+    deinterleaved(&pairs.flatten_from(-2)?)
 }
 
 /// The conjugate transpose of `fft`, whose signal has `len` along its last axis.

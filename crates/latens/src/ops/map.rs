@@ -30,7 +30,7 @@ pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: boo
         |input: &Input| input.tensor().is_none_or(|own| matches!(own.0, Repr::Plain(_))) && !is_crosswise(input);
     let Some(input) = operand_in(dtype, op, other).filter(is_plain) else { return false };
     op.compute_dtype(dtype).is_ok_and(|compute| compute == dtype)
-        && (is_first || op != MapOp::Rem)
+        && (op != MapOp::Rem || (is_first && dtype.is_float()))
         && !undefined::needs_check(op, dtype, other)
         && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
 }
@@ -48,11 +48,29 @@ fn operand_in(dtype: DType, op: MapOp, argument: Argument<'_>) -> Option<Input<'
 fn record(op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
     let recorded = match *arguments {
         [a] => record_in_one_dtype(op, [a]),
+        [a, b] if matches!(op, MapOp::Rem | MapOp::FloorDiv) => record_division(op, a, b),
         [a, b] => record_in_one_dtype(op, [a, b]),
         [a, b, c] => record_in_one_dtype(op, [a, b, c]),
         _ => None,
     };
     recorded.unwrap_or_else(|| record_promoted(op, arguments))
+}
+
+/// An integer division takes a few dozen instructions, but by a power of two it is a mask or a shift.
+fn record_division(op: MapOp, dividend: Argument, divisor: Argument) -> Option<Result<Tensor>> {
+    let exponent = || {
+        let (Argument::Tensor(x), Argument::Scalar(Number::Integer(divisor @ 1..))) = (dividend, divisor) else {
+            return None;
+        };
+        let fits = x.dtype().is_integer() && x.dtype().integer_range()?.contains(&divisor);
+        (fits && divisor.count_ones() == 1).then(|| i128::from(divisor.ilog2()))
+    };
+    let scalar = |number| Argument::Scalar(Number::Integer(number));
+    match exponent() {
+        Some(exponent) if op == MapOp::Rem => Some(record(MapOp::And, &[dividend, scalar((1 << exponent) - 1)])),
+        Some(exponent) => Some(record(MapOp::ShiftRight, &[dividend, scalar(exponent)])),
+        None => record_in_one_dtype(op, [dividend, divisor]),
+    }
 }
 
 /// The short path, where tensors of one dtype meet.

@@ -10,6 +10,10 @@ use crate::args::{Argument, AxisList, AxisNumber};
 use crate::record::{Apply, op, op_many};
 use crate::{Axes, Axis, DType, Keep, Result, Tensor};
 
+/// A GPU sorts rows of this length, with so many keys in all, in less time than the launches that would shorten them.
+const MAX_BRIEF_ROW: usize = 8192;
+const MAX_BRIEF_KEYS: usize = 1 << 18;
+
 /// Which way a key runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -159,9 +163,10 @@ impl Tensor {
         let (shape, last) = (self.shape()?, self.ndim()? - 1);
         let (len, ending) = (shape[last], |tail: &[usize]| shape[..last].iter().chain(tail).copied().collect::<Dims>());
         let block = (len / k.max(1)).isqrt().next_power_of_two().min(1024);
+        let is_brief = self.device().is_cuda() && len <= MAX_BRIEF_ROW && self.size()? <= MAX_BRIEF_KEYS;
         if k == 1 {
             return self.argmax(Keep(last));
-        } else if block < 4 || k == 0 || last + 2 > latens_ir::layout::MAX_RANK {
+        } else if is_brief || block < 4 || k == 0 || last + 2 > latens_ir::layout::MAX_RANK {
             return self.order(Direction::Descending)?.narrow(last, 0, k)?.contiguous();
         }
         let (blocks, ragged) = (len / block, len % block);

@@ -15,12 +15,14 @@ const ALIGNED: usize = 8;
 const MIN_PADDED: usize = 512;
 /// With so few terms in each sum, a product of any size is bound by the writing of its result.
 const MAX_FEW_TERMS: usize = 4;
+/// cuBLAS takes as long for each matrix of a stack as a fused reduction does for this many terms.
+const MAX_FUSED_TERMS: usize = 2048;
 /// A row of this length keeps the vector loops of the CPU's interpreter busy.
 const MIN_LONG_ROW: usize = 256;
 /// The side of the result that a GPU's block makes, and about how many such blocks fill one.
 const TILE: usize = 64;
 const MIN_TILES: usize = 128;
-/// A sum is cut into parts of this many terms, which keep a block busy.
+/// A sum is cut into parts of about this many terms, which keep a block busy.
 const PART: usize = 512;
 /// With fewer parts, the launch that adds them would take what they save.
 const MIN_PARTS: usize = 4;
@@ -47,6 +49,9 @@ pub fn product(apply: &Apply, a: &Value, b: &Value) -> Result<Tensor> {
     let may_fold = is_whole && (m <= n / Matmul::COPY_COST || a.view_layout().is_none_or(is_one_matrix));
     let factors = if numel(b.shape()?) == k * n && may_fold && count > 0 && k > 0 {
         [reshaped(a, &[count * m, k])?, reshaped(b, &[k, n])?]
+    } else if is_on_gpu && shape.len() < MAX_RANK && is_quicker_as_reduction([count, m, n, k]) {
+        let (rows, columns) = (Tensor::plain(a.clone()), Tensor::plain(transposed(b)?));
+        return rows.expand_dims(-2)?.vecdot(&columns.expand_dims(-3)?, -1);
     } else if is_on_gpu && count > 1 && a.dtype().size() > 2 && shape.len() < MAX_RANK - 1 && is_deep([count, m, n, k])
     {
         return product_in_parts(Tensor::plain(a.clone()), Tensor::plain(b.clone()));
@@ -70,6 +75,11 @@ pub fn product(apply: &Apply, a: &Value, b: &Value) -> Result<Tensor> {
     reshaped(&on_values(apply, Primitive::Matmul, [&a?, &b?], None)?, &shape).map(Tensor::plain)
 }
 
+/// Whether a stack of products would leave nearly all of each of cuBLAS's tiles idle.
+fn is_quicker_as_reduction([count, m, n, k]: [usize; 4]) -> bool {
+    count > 1 && m * n * k > 0 && (m.min(n) == 1 || m * n * k <= MAX_FUSED_TERMS)
+}
+
 /// Whether a stack of products has long sums, and too few tiles to fill a GPU. cuBLAS splits the sums of a lone one only.
 fn is_deep([count, m, n, k]: [usize; 4]) -> bool {
     k >= MIN_PARTS * PART && (1..MIN_TILES).contains(&(count * m.div_ceil(TILE) * n.div_ceil(TILE)))
@@ -79,10 +89,13 @@ fn is_deep([count, m, n, k]: [usize; 4]) -> bool {
 fn product_in_parts(a: Tensor, b: Tensor) -> Result<Tensor> {
     let (columns, rows) = (a.ndim()? - 1, b.ndim()? - 2);
     let k = a.shape()?[columns];
-    let whole = k / PART * PART;
+    // With terms left over, the parts of a stack would not be evenly spaced, and so be copied.
+    let exact = (PART / 2..2 * PART).filter(|&part| k.is_multiple_of(part)).min_by_key(|part| part.abs_diff(PART));
+    let part = exact.unwrap_or(PART);
+    let whole = k / part * part;
     let parts = |x: &Tensor, axis: usize| {
         let shape = x.shape()?;
-        x.narrow(axis, 0, whole)?.reshaped(&[&shape[..axis], &[k / PART, PART], &shape[axis + 1..]].concat())
+        x.narrow(axis, 0, whole)?.reshaped(&[&shape[..axis], &[k / part, part], &shape[axis + 1..]].concat())
     };
     let sum = parts(&a, columns)?.with_swapped(columns - 1, columns)?.matmul(parts(&b, rows)?)?.sum(-3)?;
     if whole == k {
