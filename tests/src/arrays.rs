@@ -94,6 +94,31 @@ fn the_top_k_are_the_start_of_a_stable_descending_sort() -> Result<()> {
 }
 
 #[test]
+fn running_extremes_agree_with_ndarray_along_every_axis() -> Result<()> {
+    let device = device();
+    let dtypes = [DType::F32, DType::I64, DType::U8, DType::F64, DType::BF16, DType::Bool];
+    for (shape, dtype) in
+        [[2, 5000], [300, 70], [1, 1]].into_iter().flat_map(|shape| dtypes.map(|dtype| (shape, dtype)))
+    {
+        let x = integers(&shape, 120.0, dtype, &device)?;
+        for axis in 0..2 {
+            for (got, pick) in [(x.cummax(axis)?, f64::max as fn(f64, f64) -> f64), (x.cummin(axis)?, f64::min)] {
+                let mut expected = x.cast(DType::F64)?.to_ndarray::<f64>()?;
+                expected.accumulate_axis_inplace(Axis(axis), |&before, own| *own = pick(before, *own));
+                assert!(got.dtype() == dtype && expected.into_iter().eq(doubles(&got)?), "{shape:?} {dtype} {axis}");
+            }
+        }
+    }
+    for dtype in [DType::F32, DType::F64] {
+        let x = Tensor::new([1.0, f64::NEG_INFINITY, f64::NAN, f64::INFINITY], &device)?.cast(dtype)?;
+        assert_eq!(format!("{:?}", doubles(&x.cummax(0)?)?), "[1.0, 1.0, NaN, NaN]");
+        assert_eq!(format!("{:?}", doubles(&x.cummin(0)?)?), "[1.0, -inf, NaN, NaN]");
+    }
+    assert_eq!(Tensor::zeros([0, 3], DType::F32, &device)?.cummax(0)?.to_vec::<f32>()?, [0.0; 0]);
+    Ok(())
+}
+
+#[test]
 fn running_sums_agree_with_ndarray_along_every_axis() -> Result<()> {
     let device = device();
     for shape in [[1, 1, 5_000_001], [3, 2049, 5], [5000, 3, 130], [20_000, 2, 3], [2, 3, 70_000], [7, 5, 17]] {

@@ -22,6 +22,19 @@ impl Running<i64> for WrappingSum {
 }
 
 #[derive(Clone, Copy)]
+pub struct Largest(i64);
+
+impl Running<i64> for Largest {
+    const EMPTY: Self = Largest(i64::MIN);
+
+    #[inline]
+    fn push(&mut self, element: i64) -> i64 {
+        self.0 = self.0.max(element);
+        self.0
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct WrappingProduct(i64);
 
 impl Running<i64> for WrappingProduct {

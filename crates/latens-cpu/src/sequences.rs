@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::lanes::vectorised;
 use crate::memory::address;
-use crate::running::{CompensatedSum, Running, ScaledProduct, WideSum, WrappingProduct, WrappingSum};
+use crate::running::{CompensatedSum, Largest, Running, ScaledProduct, WideSum, WrappingProduct, WrappingSum};
 use crate::threads::{self, Shared};
 
 /// The fewest elements that are worth another thread's while.
@@ -37,6 +37,7 @@ impl Program for Sequential {
                         (ReduceOp::Prod, DType::F32) => scan::<f32, ScaledProduct>(task, arguments),
                         (ReduceOp::Prod, DType::F64) => scan::<f64, ScaledProduct>(task, arguments),
                         (ReduceOp::Prod, DType::I64) => scan::<i64, WrappingProduct>(task, arguments),
+                        (ReduceOp::Max, DType::I64) => scan::<i64, Largest>(task, arguments),
                         (op, dtype) => return Err(err!(Internal, "the CPU has no running {op:?} for {dtype}")),
                     }
                 }

@@ -116,7 +116,8 @@ pub enum Primitive {
     /// The whole of the first operand's node, with the second operand in the region that the first
     /// one views.
     UpdateSlice,
-    /// The running sum or product along an axis of a contiguous `I64`, `F32` or `F64` operand.
+    /// The running sum or product along an axis of a contiguous `I64`, `F32` or `F64` operand, or the running
+    /// maximum of an `I64` one.
     Scan(ReduceOp, u8),
     /// The stable order of each row of contiguous `U32` or `I64` keys, which differ only in this
     /// many low bits.

@@ -118,6 +118,7 @@ cases! { REDUCTIONS, through_reductions_and_scans:
     [2, 3, 4] |x| x.max(1)? + 2 * x.min(Keep(1))?.squeeze(1)? + x.prod(1)? + x.var(1)? + x.std(..)?;
     [3, 4] |x| x.softmax(1)? + x.log_softmax(0)? + x.logsumexp(Keep(1))? + x.layer_norm(1, 1e-3)?;
     [3, 4] |x| x.cumsum(0)? + x.cumprod(1)?;
+    [3, 4] |x| x.cummax(0)? * x.cummin(1)?;
     [3, 4] |x| x.sort(1)? * x.sort_descending(0)? + x.top_k(2, 1)?.0.sum(Keep(1))?;
 }
 

@@ -217,6 +217,8 @@ calls! {
         Tensor::layer_norm(&a.tensor(), a.axes(), a.float());
         Tensor::cumsum(&a.tensor(), a.axis());
         Tensor::cumprod(&a.tensor(), a.axis());
+        Tensor::cummax(&a.tensor(), a.axis());
+        Tensor::cummin(&a.tensor(), a.axis());
         Tensor::argsort(&a.tensor(), a.axis());
         Tensor::argsort_descending(&a.tensor(), a.axis());
         Tensor::sort(&a.tensor(), a.axis());

@@ -196,6 +196,9 @@ fn the_solvers_are_backward_stable() -> Result<()> {
         let l = cases.tensor.cholesky()?;
         let x = l.solve_triangular(&b, Triangle::Lower)?;
         cases.check("cholesky", DIRECT, [l, x], |a, [l, x]| vec![distance(a, &l.dot(&l.t())), miss(l, x)])?;
+        cases.check("cholesky_solve", DIRECT, [cases.tensor.cholesky()?.cholesky_solve(&b)?], |a, [x]| {
+            vec![miss(a, x)]
+        })?;
     }
     Ok(())
 }

@@ -113,11 +113,12 @@ fn a_bad_matrix_leaves_the_results_and_the_gradients_of_the_others() -> Result<(
 #[test]
 fn gradients_agree_with_differences() -> Result<()> {
     fn positive(m: &Tensor) -> Result<Tensor> {
-        Ok(m.matmul(&m.matrix_transpose()?)? + Tensor::eye(3, DType::F64, m.device())?)
+        Ok(m.matmul(&m.matrix_transpose()?)? + Tensor::eye(m.shape()?[0], DType::F64, m.device())?)
     }
     check(&[
         ("lu", &[&[2, 3, 3]], |x| x[0].lu().map(|lu| lu.l + 2 * lu.u)),
         ("cholesky_solve", &[&[3, 3], &[3]], |x| positive(&x[0])?.cholesky_solve(&x[1])),
+        ("cholesky_solve", &[&[9, 9], &[2, 9, 2]], |x| positive(&x[0])?.cholesky_solve(&x[1])),
         ("pinv of a tall matrix", &[&[4, 2]], |x| x[0].pinv()),
         ("pinv at a constant rank", &[&[3, 1], &[1, 4]], |x| x[0].matmul(&x[1])?.pinv_with(1e-9)),
         ("expm", &[&[2, 3, 3]], |x| (&x[0] * Tensor::new([[[0.5]], [[3.0]]], x[0].device())?).expm()),

@@ -200,6 +200,7 @@ fn every_kind_of_kernel_compiles() {
         (DType::F32, ReduceOp::Sum),
         (DType::F32, ReduceOp::Prod),
         (DType::F64, ReduceOp::Prod),
+        (DType::I64, ReduceOp::Max),
     ] {
         tasks.extend(
             [(5, 1), (5000, 1), (5000, 3)].map(|(len, inner)| call(Primitive::Scan(op, 1), dtype, &[&[2, len, inner]])),

@@ -31,6 +31,16 @@ pub fn system(
     ])
 }
 
+/// The cotangents of L and b in L Lᵀ x = b.
+pub fn cholesky_system([l, b]: [&Tensor; 2], x: &Tensor, g: &Tensor) -> Result<[Tensor; 2]> {
+    let is_vector = b.ndim()? == 1;
+    let matrix = |x: &Tensor| if is_vector { x.expand_dims(-1) } else { Ok(x.clone()) };
+    let (x, cotangent) = (matrix(x)?, l.cholesky_solve(&matrix(g)?)?);
+    // L comes in first, since the product of the other two can be out of range where this is not.
+    let term = |left: &Tensor, right: &Tensor| left.matmul(&right.matrix_transpose()?.matmul(l)?);
+    Ok([-(term(&cotangent, &x)? + term(&x, &cotangent)?), if is_vector { cotangent.squeeze(-1)? } else { cotangent }])
+}
+
 /// `g` times the gradient of log |det A|.
 pub fn log_determinant(a: &Tensor, g: &Tensor) -> Result<Tensor> {
     Ok(g.expand_dims(-1)?.expand_dims(-1)? * a.inv()?.matrix_transpose()?)

@@ -39,6 +39,16 @@ impl Equilibrated {
         let transposed = or_identity(&scaled, &stack.invalid)?;
         Ok(Equilibrated { stack, transposed, row_shifts, column_shifts, level })
     }
+
+    /// The scaling of Aᵀ. The `stack` stays that of A.
+    pub fn transpose(self) -> Result<Equilibrated> {
+        Ok(Equilibrated {
+            transposed: self.transposed.matrix_transpose()?,
+            row_shifts: (&self.column_shifts + &self.level).checked()?,
+            column_shifts: (&self.row_shifts - &self.level).checked()?,
+            ..self
+        })
+    }
 }
 
 /// Shifts of the rows and of the columns that bring the largest element of each to about 1.

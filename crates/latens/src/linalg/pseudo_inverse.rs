@@ -1,12 +1,10 @@
-//! The pseudo-inverse, and solving with a Cholesky factor.
+//! The pseudo-inverse.
 
 use latens_ir::ensure;
 
-use super::Triangle;
 use super::scaling::peaks;
 use super::singular::{Singular, check_order};
 use super::stack::{COLUMNS, Stack, did_not_converge};
-use super::system::System;
 use crate::grad::with_formula;
 use crate::ops::{float_limits, matrix_shape, wide_float};
 use crate::record::{call, op};
@@ -33,18 +31,6 @@ impl Tensor {
                 let a = a.cast(wide_float(a.dtype()))?;
                 with_formula([&a], |[a]| pseudo_inverse(a, rtol), |[a], x, g| Ok([cotangent(a, x, g)?]))?.cast(dtype)
             })
-        })
-    }
-
-    /// The x with L Lᵀ x = b, where L is the lower triangle of the tensor, as [`cholesky`](Self::cholesky) gives it.
-    /// `b` is taken as by [`solve`](Self::solve).
-    #[track_caller]
-    pub fn cholesky_solve(&self, b: &Tensor) -> Result<Tensor> {
-        op("cholesky_solve", [self, b], Ok(self.dtype().promote(b.dtype()).or_float()), |[l, b]| {
-            let system = System::new(l, b)?;
-            let halfway = l.solve_triangular(&system.b, Triangle::Lower)?;
-            let x = l.matrix_transpose()?.solve_triangular(&halfway, Triangle::Upper)?.cast(system.dtype)?;
-            if system.is_vector { x.squeeze(-1) } else { Ok(x) }
         })
     }
 }

@@ -65,6 +65,15 @@ impl Tensor {
         })
     }
 
+    /// The x with L Lᵀ x = b, where L is the lower triangle of the tensor, as [`cholesky`](Self::cholesky) gives it.
+    /// `b` is taken as by [`solve`](Self::solve).
+    #[track_caller]
+    pub fn cholesky_solve(&self, b: &Tensor) -> Result<Tensor> {
+        op("cholesky_solve", [self, b], Ok(self.dtype().promote(b.dtype()).or_float()), |[l, b]| {
+            with_formula([&square(l)?.tril(0)?, b], |[l, b]| by_two_substitutions(l, b), gradients::cholesky_system)
+        })
+    }
+
     /// The inverse. [`solve`](Self::solve) is quicker, and more accurate, than a product with it.
     #[track_caller]
     pub fn inv(&self) -> Result<Tensor> {
@@ -94,7 +103,7 @@ fn by_lu(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn solutions(system: &System, scaled: &Equilibrated, lu: Lu) -> Result<Tensor> {
     let both = system.spread(&lu.both.matrix_transpose()?)?.matrix_transpose()?;
     let lu = Lu { both, order: system.spread(&lu.order)?, ..lu };
-    in_scaled_units(system, scaled, |sides| lu.solve(sides))
+    in_scaled_units(system, scaled, &system.sides()?, |sides| lu.solve(sides))
 }
 
 fn by_substitution(a: &Tensor, b: &Tensor, triangle: Triangle) -> Result<Tensor> {
@@ -105,27 +114,45 @@ fn by_substitution(a: &Tensor, b: &Tensor, triangle: Triangle) -> Result<Tensor>
     }
     let scaled = Equilibrated::new(a, system.compute, system.dtype)?;
     let ones = nonsingular(&scaled.stack, &has_no_pivot(&scaled.transposed)?)?;
+    system.result(&substituted(&system, &scaled, &system.sides()?, triangle)?, &ones)
+}
+
+/// Solves with L and then with Lᵀ. Scaling a triangle takes longer than solving with it, so that is done once.
+fn by_two_substitutions(l: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let system = &System::new(l, b)?;
+    if system.is_tiny(l)? {
+        let halfway = by_substitution(l, &system.b, Triangle::Lower)?;
+        let x = by_substitution(&l.matrix_transpose()?, &halfway, Triangle::Upper)?.cast(system.dtype)?;
+        return if system.is_vector { x.squeeze(-1) } else { Ok(x) };
+    }
+    let scaled = Equilibrated::new(l, system.compute, system.dtype)?;
+    let ones = nonsingular(&scaled.stack, &has_no_pivot(&scaled.transposed)?)?;
+    let halfway = substituted(system, &scaled, &system.sides()?, Triangle::Lower)?;
+    system.result(&substituted(system, &scaled.transpose()?, &halfway, Triangle::Upper)?, &ones)
+}
+
+/// The right-hand sides and the solutions are rows.
+fn substituted(system: &System, scaled: &Equilibrated, sides: &Tensor, triangle: Triangle) -> Result<Tensor> {
     let how = Factor::Substitute { upper: triangle == Triangle::Upper, unit: false };
-    let solve = |sides: &Tensor| substitute(&system.spread(&scaled.transposed)?, sides, how);
-    system.result(&in_scaled_units(&system, &scaled, solve)?, &ones)
+    in_scaled_units(system, scaled, sides, |sides| substitute(&system.spread(&scaled.transposed)?, sides, how))
 }
 
 /// The solutions, as rows, by a way to `solve` with the scaled matrices.
 fn in_scaled_units(
     system: &System,
     scaled: &Equilibrated,
+    sides: &Tensor,
     solve: impl Fn(&Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let sides = system.sides()?;
     let row_shifts = system.spread(&scaled.row_shifts)?;
     // Each side gets a shift of its own, which puts it and its solution in the middle of the range, or at least under
     // the ceiling. The solution is lower than the side by about the matrix's level.
-    let levels = level(&sides)? + &row_shifts;
+    let levels = level(sides)? + &row_shifts;
     let counts = sides.ne(0)?;
     let high = highest(&levels, &counts, COLUMNS)?;
     let low = lowest(&levels, &counts, COLUMNS)? - system.spread(&scaled.level)?;
     let side_shifts = (-(&high + low)).shift_right(1)?.minimum(Levels::of(system.compute).ceiling - high)?;
-    let solutions = solve(&shifted(&sides, &(row_shifts + &side_shifts))?)?;
+    let solutions = solve(&shifted(sides, &(row_shifts + &side_shifts))?)?;
     shifted(&solutions, &(system.spread(&scaled.column_shifts)? - side_shifts))
 }
 

@@ -5,6 +5,7 @@ mod compare;
 mod coordinates;
 mod einsum;
 mod elementwise;
+mod extremes;
 mod formulas;
 mod index;
 mod make;
