@@ -23,6 +23,8 @@ pub use explain::ExplainedLaunch;
 pub use faults::Fault;
 pub use hardware::Hardware;
 pub use level::AsyncLevel;
-pub use record::{Arrival, Device, Guard, HostArray, HostBytes, Input, Loan, Pause, Readback, Transport, Value};
+pub use record::{
+    Arrival, Device, Guard, HostArray, HostBytes, Input, Loan, Pause, Readback, Transport, Value, stop_releasing,
+};
 pub use size::parse_size;
 pub use stats::Stats;

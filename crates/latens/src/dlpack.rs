@@ -12,6 +12,7 @@ use dlpark::metadata::Dynamic;
 pub use dlpark::versioned::Dlpack;
 use latens_ir::layout::check_shape;
 use latens_ir::{Dims, Layout, Strides, ensure, err};
+pub use latens_runtime::stop_releasing;
 use latens_runtime::{Hardware, Value};
 
 use crate::record::call;

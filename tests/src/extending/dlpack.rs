@@ -133,3 +133,20 @@ fn strides_may_run_backwards_and_what_cannot_be_used_is_refused_and_given_back()
     eventually(|| Arc::strong_count(&owner) == 1);
     Ok(())
 }
+
+#[test]
+fn no_deleter_runs_once_releasing_has_stopped() -> Result<()> {
+    if !is_child() {
+        rerun("extending::dlpack::no_deleter_runs_once_releasing_has_stopped", 1, &[]);
+        return Ok(());
+    }
+    let (device, owner, mut memory) = (Device::cpu()?, Arc::new(()), [1.0_f32; 4]);
+    let mut import = || imported(foreign(memory.as_mut_ptr(), &[4], &[1], &owner), &device);
+    drop(import()?);
+    eventually(|| Arc::strong_count(&owner) == 1);
+    latens::dlpack::stop_releasing();
+    drop(import()?);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    assert_eq!(Arc::strong_count(&owner), 2);
+    Ok(())
+}

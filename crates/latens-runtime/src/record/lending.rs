@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use crossbeam_channel::{Sender, unbounded};
 use latens_ir::memory::{ALIGNMENT, DeviceSlice, Memory};
 use latens_ir::{DType, Layout, Result, err};
+use parking_lot::Mutex;
 
 use super::device::Device;
 use super::readback::Want;
@@ -36,13 +37,29 @@ static RELEASES: LazyLock<Sender<(Hardware, Box<dyn Any + Send + Sync>)>> = Lazy
         for (hardware, owner) in releases {
             // A GPU that cannot be waited for runs nothing any more.
             _ = hardware.synchronize();
+            let is_releasing = IS_RELEASING.lock();
             let guard = HaltOnUnwind;
-            drop(owner);
+            if *is_releasing {
+                drop(owner)
+            } else {
+                std::mem::forget(owner)
+            }
             std::mem::forget(guard);
         }
     });
     sender
 });
+
+/// Locked while a deleter runs.
+static IS_RELEASING: Mutex<bool> = Mutex::new(true);
+
+/// Waits for a deleter that is running, and runs no more: memory that is lent or borrowed is then kept for good.
+///
+/// Call it before the other library shuts down, as from Python's `atexit`. PyTorch's deleter aborts the process if it
+/// runs while Python exits. The caller must hold no lock that a deleter needs, such as Python's.
+pub fn stop_releasing() {
+    *IS_RELEASING.lock() = false;
+}
 
 /// Stops its thread for good. Python ends a thread that asks for its lock during exit by unwinding it, and that aborts
 /// the process if it reaches the start of a Rust thread.

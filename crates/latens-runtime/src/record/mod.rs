@@ -22,7 +22,7 @@ pub use self::deferred::{Action, Deferred, Expand, Promise};
 pub use self::device::{Device, Pause, Shared};
 pub use self::exchange::{Exchange, Transport};
 pub use self::job::{Job, MemoryPolicy, Submission, SyncReply};
-pub use self::lending::Loan;
+pub use self::lending::{Loan, stop_releasing};
 pub use self::pressure::Charge;
 pub use self::readback::{Arrival, Delivery, HostArray, Read, Readback, Reply};
 pub use self::transfer::{Target, Transfer};

@@ -43,3 +43,9 @@ pub unsafe extern "C" fn latens_smooth(
         std::ptr::null_mut()
     })
 }
+
+/// To be called before Python exits, and without its lock.
+#[unsafe(no_mangle)]
+pub extern "C" fn latens_smooth_close() {
+    latens::dlpack::stop_releasing();
+}

@@ -5,6 +5,7 @@ python crates/latens/examples/smooth/smooth.py target/release/examples/libsmooth
 """
 
 import argparse
+import atexit
 import ctypes
 from typing import Any
 
@@ -40,7 +41,9 @@ class Exported:
 
 class Library:
     def __init__(self, path: str) -> None:
-        self.function = ctypes.CDLL(path).latens_smooth
+        library = ctypes.CDLL(path)
+        atexit.register(library.latens_smooth_close)
+        self.function = library.latens_smooth
         self.function.argtypes = [ctypes.c_void_p, ctypes.c_uint32, ctypes.c_char_p, ctypes.c_size_t]
         self.function.restype = ctypes.c_void_p
 
