@@ -62,6 +62,12 @@ pub enum Work {
         index: Register,
         picks: Picks,
     },
+    /// The same, where every run of the walk has the same `indices`, which are read where they lie.
+    GatherColumns {
+        place: Place,
+        indices: Box<Place>,
+        picks: Picks,
+    },
     /// With `direct`, the result may be made where it will be stored.
     Map {
         body: Loop,
@@ -159,7 +165,8 @@ impl Work {
     pub fn operands(&self) -> SmallVec<[Register; 4]> {
         match *self {
             Self::Scalar(_) | Self::Literal(_) | Self::Position(_) | Self::Load(_) => SmallVec::new(),
-            Self::ReduceInPlace { .. } | Self::ReduceColumns { .. } | Self::Room => SmallVec::new(),
+            Self::GatherColumns { .. } | Self::ReduceInPlace { .. } | Self::ReduceColumns { .. } => SmallVec::new(),
+            Self::Room => SmallVec::new(),
             Self::Gather { index: value, .. } | Self::Spread(value) | Self::Store(_, value) => {
                 SmallVec::from_slice(&[value])
             }

@@ -5,7 +5,7 @@ use latens_ir::{DType, MapOp, Result, Width};
 
 use crate::code::{Code, Instruction, Place, Tiling, Work};
 use crate::fold::{self, Fold};
-use crate::gather::{MAX_NARROW_BOUND, Picks};
+use crate::gather::{MAX_COLUMNS, MAX_NARROW_BOUND, Picks};
 use crate::lanes::LANES;
 use crate::machine::Vectors;
 use crate::tiling::{IN_PLACE_TILE, Source, Tiles, column_dot, has_dense_rows, uncast};
@@ -81,7 +81,7 @@ fn compile_as_it_is(kernel: &Kernel, origins: Option<&[(usize, isize)]>, vectors
         });
         compiler.code.ahead = ahead.collect();
     }
-    compiler.drop_unused_casts();
+    compiler.drop_unused_indices();
     let weights = compiler.code.body.iter().map(|instruction| weight(kernel, &compiler.code, instruction));
     compiler.code.work = weights.sum::<usize>().max(1);
     if let Some(vectors) = vectors {
@@ -137,6 +137,7 @@ fn weight(kernel: &Kernel, code: &Code, instruction: &Instruction) -> usize {
         }
         _ if instruction.level == Level::Row => 1,
         Work::Gather { picks, .. } if picks.are_runs => SHUFFLING,
+        Work::GatherColumns { .. } => SHUFFLING,
         Work::Gather { .. } | Work::Random { .. } => SLOW,
         Work::Load(place) | Work::Store(place, _) => match place.walk.roughness() {
             _ if place.walk.blocks().is_some() => SHUFFLING,
@@ -185,7 +186,10 @@ impl Compiler<'_> {
                 let are_runs = is_along_rows && matches!(place.walk.inner(), (run, 1) if run <= self.steady[index]);
                 let index = self.narrow_index(index, at).filter(|_| len <= MAX_NARROW_BOUND).unwrap_or(index);
                 let picks = Picks { bound: len, stride, dtype: instructions[index].dtype, are_runs };
-                Work::Gather { place, index: self.operand(index, level), picks }
+                match self.shared_indices(index, &place).filter(|_| is_along_rows) {
+                    Some(indices) => Work::GatherColumns { place, indices, picks },
+                    None => Work::Gather { place, index: self.operand(index, level), picks },
+                }
             }
             Action::Cast(value) => {
                 let body = scalar_ops::cast(instructions[value].dtype, dtype)?;
@@ -255,12 +259,24 @@ impl Compiler<'_> {
         (matches!(instructions[narrow].dtype, DType::I32 | DType::U32) && !may_be_lost).then_some(narrow)
     }
 
-    /// Those are the casts that gathers do without.
-    fn drop_unused_casts(&mut self) {
-        let uses = self.code.count_uses();
-        let is_unused = |each: &Instruction| matches!(each.work, Work::Map { .. }) && uses[each.register] == 0;
-        for phase in [&mut self.code.before, &mut self.code.body, &mut self.code.after] {
-            phase.retain(|each| !is_unused(each));
+    /// Where the `index` of a gather at `place` is loaded from, if it picks the same columns of many short rows.
+    fn shared_indices(&self, index: Register, place: &Place) -> Option<Box<Place>> {
+        let Action::Load { buffer, access } = self.kernel.instructions[index].action else { return None };
+        let indices = self.place(buffer, access, Level::Element);
+        let (len, 1) = indices.walk.inner() else { return None };
+        let is_shared = indices.walk.repeats_one_run() && place.walk.inner() == (len, 0);
+        (is_shared && len <= MAX_COLUMNS).then(|| Box::new(indices))
+    }
+
+    /// Drops the casts of indices that gathers do without, and then their loads.
+    fn drop_unused_indices(&mut self) {
+        for _ in 0..2 {
+            let uses = self.code.count_uses();
+            let is_unused =
+                |each: &Instruction| matches!(each.work, Work::Map { .. } | Work::Load(_)) && uses[each.register] == 0;
+            for phase in [&mut self.code.before, &mut self.code.body, &mut self.code.after] {
+                phase.retain(|each| !is_unused(each));
+            }
         }
     }
 

@@ -13,6 +13,11 @@ use crate::walk::{Block, Run, Walk};
 /// The longest axis that 32-bit indices pick from as they are. A negative one is then out of range as unsigned too.
 pub const MAX_NARROW_BOUND: usize = 1 << 31;
 
+/// The most indices that rows can share. A longer row pays for starting on its own.
+pub const MAX_COLUMNS: usize = 128;
+/// Neighbours are copied together if there are this many on average.
+const MIN_STRETCH: usize = 4;
+
 /// What a gather adds to each position: an index times `stride`, along an axis of `bound` elements.
 #[derive(Clone, Copy)]
 pub struct Picks {
@@ -127,6 +132,49 @@ unsafe fn by_indices<T: Copy, I: Index>(
                 None => out.iter_mut().enumerate().for_each(|(at, out)| {
                     *out = from.offset(at as isize * stride + picked(done + at)).read();
                 }),
+            }
+        });
+    }
+}
+
+/// Picks the same columns of each run of the walk. `indices` has one for each element of a run.
+#[inline(never)]
+pub unsafe fn gather_columns<T: Copy>(
+    walk: &Walk,
+    (base, first, len): Span,
+    source: *const T,
+    picks: Picks,
+    indices: Lane,
+    out: *mut T,
+) {
+    let width = walk.inner().0;
+    let mut offsets = [0; MAX_COLUMNS];
+    // SAFETY: the caller's promise, and every offset is one of the axis that the footprint covers.
+    unsafe {
+        for (column, offset) in offsets[..width].iter_mut().enumerate() {
+            *offset = match picks.dtype {
+                DType::I64 => picks.offset(indices.get::<u64>(column)),
+                _ => picks.offset(indices.get::<u32>(column)),
+            };
+        }
+        let are_neighbours = |a: &isize, b: &isize| a + 1 == *b;
+        let has_stretches = offsets[..width].chunk_by(are_neighbours).count() * MIN_STRETCH <= width;
+        walk.for_each_block(base, first, len, |done, Block { first: run, runs, apart }| {
+            let offsets = &offsets[(first + done) % width..][..run.len];
+            let row = |number: usize| (source.offset(run.start + number as isize * apart), out.add(done + number * run.len));
+            if !has_stretches {
+                for (from, to) in (0..runs).map(row) {
+                    offsets.iter().enumerate().for_each(|(at, &offset)| to.add(at).write(from.offset(offset).read()));
+                }
+                return;
+            }
+            let mut at = 0;
+            for stretch in offsets.chunk_by(are_neighbours) {
+                copy_runs(runs, stretch.len() * size_of::<T>(), |number| {
+                    let (from, to) = row(number);
+                    (from.offset(stretch[0]).cast(), to.add(at).cast())
+                });
+                at += stretch.len();
             }
         });
     }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::code::{Call, Code, Instruction, Origin, Place, Tiling, Work};
 use crate::fold::{self, Columns, MAX_ROW, Pairwise, Rows, Strands};
-use crate::gather::gather;
+use crate::gather::{gather, gather_columns};
 use crate::lanes::{Chunk, LANES, Lane, by_width};
 use crate::prefetch::{self, Backlog};
 use crate::threads::Shared;
@@ -264,6 +264,15 @@ impl<'a> Interpreter<'a> {
                     let source = self.bindings.buffers[place.buffer].get();
                     let span = (self.base(place), first, len);
                     by_width!(width, T => gather::<T>(&place.walk, span, source.cast(), picks, indices, room.cast()));
+                    lane(room, size, len)
+                }
+                &Work::GatherColumns { ref place, ref indices, picks } => {
+                    let step = picks.dtype.size();
+                    let at = self.bindings.buffers[indices.buffer].get().offset(self.base(indices) * step as isize);
+                    let indices = Lane { at, step };
+                    let source = self.bindings.buffers[place.buffer].get();
+                    let span = (self.base(place), first, len);
+                    by_width!(width, T => gather_columns::<T>(&place.walk, span, source.cast(), picks, indices, room.cast()));
                     lane(room, size, len)
                 }
                 Work::Spread(value) => {

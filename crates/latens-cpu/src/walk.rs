@@ -126,6 +126,11 @@ impl Walk {
         self.outer.iter().all(|axis| axis.1 != 0)
     }
 
+    /// Whether it has several runs, which are all the same elements.
+    pub fn repeats_one_run(&self) -> bool {
+        matches!(self.outer[..], [(_, 0)])
+    }
+
     /// The run that starts at element number `first`, of at most `len` elements.
     #[inline]
     pub fn run(&self, base: isize, first: usize, len: usize) -> Run {

@@ -29,7 +29,7 @@ pub use group::Ending;
 pub use options::{Fusion, Options};
 pub use plan::{Plan, plan};
 pub use resize::{OffsetFacts, Resized, Resizer};
-pub use rewrite::{Anchors, FoldOrder, Origin, Rewrite, is_worth_rewriting, rewrite};
+pub use rewrite::{Anchors, FoldOrder, Origin, Rewrite, can_cut, is_worth_rewriting, rewrite};
 pub use stage::{Block, Home, Stage, max_stage_bytes};
 pub use step::{BaseCopy, Output, ScalarSource, Step};
 pub use written::Unwritten;

@@ -1,16 +1,22 @@
-//! Merges kernels that need nothing from each other, but load the same large operands: the two parts of a complex
-//! product, or the least and the largest of one array.
+//! Merges kernels that `fuse` has left apart.
+//!
+//! Siblings need nothing from each other, but load the same large operands: the two parts of a complex product, or the
+//! least and the largest of one array. An epilogue is a small map of a kernel's results, which came after the kernel
+//! had been closed.
 
+use latens_ir::Primitive;
 use latens_ir::cost::Properties;
 use latens_ir::kernel::Level;
 
 use crate::assembly::base_of;
-use crate::graph::{Graph, ValueId};
+use crate::graph::{Graph, OpKind, ValueId};
 use crate::group::{Group, MAX_ACCESSES, MAX_OPS, MAX_REDUCTIONS, reduces};
 use crate::role::Role;
 
 /// How many kernels back one looks for a sibling. Each that waits keeps its operands in memory.
 const LOOKBACK: usize = 4;
+/// An epilogue's elements take at most this many launches to move. Its results are in memory for longer than they were.
+const EPILOGUE_LAUNCHES: f64 = 4.0;
 
 /// What is known of a plan once its groups have only the members that they need.
 pub struct Siblings<'a> {
@@ -25,6 +31,10 @@ impl Siblings<'_> {
     pub fn merge(&self, groups: Vec<Group>) -> Vec<Group> {
         let mut placed = Vec::<Group>::with_capacity(groups.len());
         for group in groups {
+            if let Some((at, both)) = self.as_epilogue(&placed, &group) {
+                placed[at] = both;
+                continue;
+            }
             let mut recent = (placed.len().saturating_sub(LOOKBACK)..placed.len()).rev();
             let sibling = recent.find_map(|at| {
                 let (earlier, between) = (&placed[at], &placed[at + 1..]);
@@ -40,6 +50,23 @@ impl Siblings<'_> {
             }
         }
         placed
+    }
+
+    /// The latest of the kernels that `group` needs, with `group` in it, if it can be its epilogue.
+    fn as_epilogue(&self, placed: &[Group], group: &Group) -> Option<(usize, Group)> {
+        let graph = self.graph;
+        let is_small_map = |&member: &ValueId| {
+            matches!(graph.op(member).kind, OpKind::Primitive(Primitive::Map(_)))
+                && self.device.time_to_move(graph.bytes(member)) <= EPILOGUE_LAUNCHES * self.device.launch
+        };
+        if !group.borrowed.is_empty() || !group.members.iter().all(is_small_map) {
+            return None;
+        }
+        let at = (placed.len().saturating_sub(LOOKBACK)..placed.len()).rfind(|&at| self.holds_back(&placed[at], group))?;
+        let producer = &placed[at];
+        let is_alike = producer.domain.count(Level::Element) == group.domain.count(Level::Element);
+        let both = (is_alike && producer.borrowed.is_empty()).then(|| self.merged(producer, group))??;
+        Some((at, Group { ending: producer.ending, ..both }))
     }
 
     /// Whether they walk as many elements, and what they both load takes longer than a launch.

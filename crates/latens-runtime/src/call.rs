@@ -11,6 +11,15 @@ use crate::sync::{LocalCell, thread_local};
 struct Call {
     site: Site,
     has_recorded: bool,
+    is_backward: bool,
+}
+
+/// What the recorder needs to know of the call that an op belongs to.
+#[derive(Clone, Copy)]
+pub(crate) struct NextOp {
+    pub site: Site,
+    /// The place in the program, if this is the call's first op. A call's gradient has another place than the call.
+    pub line: Option<usize>,
 }
 
 thread_local! {
@@ -27,6 +36,17 @@ fn set(call: Option<Call>) {
 /// just a part of that one.
 #[inline]
 pub fn within<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    enter(site, false, body)
+}
+
+/// The same, for the gradient of the call at `site`.
+#[inline]
+pub fn within_backward<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    enter(site, true, body)
+}
+
+#[inline]
+fn enter<T>(site: Site, is_backward: bool, body: impl FnOnce() -> Result<T>) -> Result<T> {
     struct Leave;
     impl Drop for Leave {
         #[inline]
@@ -35,7 +55,7 @@ pub fn within<T>(site: Site, body: impl FnOnce() -> Result<T>) -> Result<T> {
         }
     }
     let leave = CURRENT.get().is_none().then(|| {
-        set(Some(Call { site, has_recorded: false }));
+        set(Some(Call { site, has_recorded: false, is_backward }));
         Leave
     });
     body().map_err(|error| if leave.is_some() { error.at(site) } else { error })
@@ -47,10 +67,13 @@ pub fn site() -> Site {
     CURRENT.get().map_or(Site::here("record"), |call| call.site)
 }
 
-/// The current site, and whether the call has yet to record an op.
 #[inline]
-pub(crate) fn next_op() -> (Site, bool) {
-    CURRENT.get().map_or((Site::here("record"), true), |call| (call.site, !call.has_recorded))
+pub(crate) fn next_op() -> NextOp {
+    let outside = Call { site: Site::here("record"), has_recorded: false, is_backward: false };
+    let Call { site, has_recorded, is_backward } = CURRENT.get().unwrap_or(outside);
+    // A location is longer than a byte, so no other starts at the next address.
+    let line = std::ptr::from_ref(site.location).addr() + usize::from(is_backward);
+    NextOp { site, line: (!has_recorded).then_some(line) }
 }
 
 /// Notes that the call has recorded an op.

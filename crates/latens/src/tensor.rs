@@ -47,12 +47,22 @@ impl Tensor {
     /// Its shape, unless that depends on data that nobody has waited for. This never waits.
     #[inline]
     pub fn known_shape(&self) -> Option<&[usize]> {
-        match &self.0 {
-            Repr::Plain(value) => value.known_shape(),
-            Repr::Sharded(shards) => Some(&shards.sharding.shape),
-            Repr::Traced(traced) => traced.inner.known_shape().map(|shape| &shape[traced.mark.is_mapped().into()..]),
-            Repr::Complex(parts) => crate::complex::known_shape(parts.each_ref()),
+        if let Repr::Plain(value) = &self.0 { value.known_shape() } else { self.known_shape_under_marks() }
+    }
+
+    fn known_shape_under_marks(mut self: &Tensor) -> Option<&[usize]> {
+        let mut mapped_axes = 0;
+        while let Repr::Traced(traced) = &self.0 {
+            mapped_axes += usize::from(traced.mark.is_mapped());
+            self = &traced.inner;
         }
+        let shape = match &self.0 {
+            Repr::Plain(value) => value.known_shape()?,
+            Repr::Sharded(shards) => &shards.sharding.shape,
+            Repr::Complex(parts) => crate::complex::known_shape(parts.each_ref())?,
+            Repr::Traced(_) => unreachable!("its marks are off"),
+        };
+        Some(&shape[mapped_axes..])
     }
 
     /// Its shape. This waits only for a shape that depends on data.
@@ -160,6 +170,18 @@ impl Tensor {
                 Repr::Complex(parts) => &parts[0],
             };
         }
+    }
+
+    /// Its one value and its shape, if it is real, is on one device and has a shape.
+    #[inline]
+    pub(crate) fn lone_value(mut self: &Tensor) -> Option<(&Value, &[usize])> {
+        let mut mapped_axes = 0;
+        while let Repr::Traced(traced) = &self.0 {
+            mapped_axes += usize::from(traced.mark.is_mapped());
+            self = &traced.inner;
+        }
+        let Repr::Plain(value) = &self.0 else { return None };
+        Some((value, &value.known_shape()?[mapped_axes..]))
     }
 
     /// Its value, or those of its parts and their pieces.

@@ -47,14 +47,17 @@ pub fn next_serial() -> u64 {
 }
 
 impl Mark {
+    #[inline]
     pub fn on(self, inner: Tensor) -> Tensor {
         Tensor(Repr::Traced(Arc::new(Traced { inner, mark: self })))
     }
 
+    #[inline]
     pub fn is_mapped(&self) -> bool {
         matches!(self, Self::Mapped { .. })
     }
 
+    #[inline]
     pub fn transform(&self) -> Transform<'_> {
         match self {
             Self::Taped { tape, .. } => Transform::Reverse(tape),
@@ -63,6 +66,7 @@ impl Mark {
         }
     }
 
+    #[inline]
     fn has_lapsed(&self) -> bool {
         match self {
             Self::Taped { tape, .. } => !tape.is_open(),
@@ -74,11 +78,19 @@ impl Mark {
 
 impl<'a> Transform<'a> {
     /// The latest that has marked any of `tensors`.
+    #[inline]
     pub fn innermost(tensors: impl IntoIterator<Item = &'a Tensor>) -> Option<Transform<'a>> {
-        let transforms = tensors.into_iter().filter_map(Tensor::outermost).map(|traced| traced.mark.transform());
-        transforms.max_by_key(|transform| transform.serial())
+        let mut latest: Option<Transform> = None;
+        for traced in tensors.into_iter().filter_map(Tensor::outermost) {
+            let transform = traced.mark.transform();
+            if latest.is_none_or(|other| other.serial() < transform.serial()) {
+                latest = Some(transform);
+            }
+        }
+        latest
     }
 
+    #[inline]
     pub fn serial(self) -> u64 {
         match self {
             Self::Reverse(tape) => tape.serial,
@@ -88,6 +100,7 @@ impl<'a> Transform<'a> {
     }
 
     /// The tensor's wrapper, if its outermost mark is this transform's. It finds one that has lapsed too.
+    #[inline]
     pub fn find(self, mut tensor: &Tensor) -> Option<&Traced> {
         while let Repr::Traced(traced) = &tensor.0 {
             if traced.mark.transform().serial() == self.serial() {
@@ -102,6 +115,7 @@ impl<'a> Transform<'a> {
     }
 
     /// `tensor` without this transform's mark. It must have no later one.
+    #[inline]
     pub fn below(self, tensor: &Tensor) -> &Tensor {
         self.find(tensor).map_or(tensor, |traced| &traced.inner).live()
     }
@@ -127,6 +141,7 @@ impl<'a> Transform<'a> {
 
 impl Tensor {
     /// Itself, less the marks on top whose transforms have returned.
+    #[inline]
     pub(crate) fn live(mut self: &Tensor) -> &Tensor {
         while let Repr::Traced(traced) = &self.0
             && traced.mark.has_lapsed()
@@ -141,6 +156,7 @@ impl Tensor {
         std::iter::successors(self.outermost(), |traced| traced.inner.outermost())
     }
 
+    #[inline]
     pub(crate) fn outermost(&self) -> Option<&Traced> {
         if let Repr::Traced(traced) = &self.live().0 { Some(traced) } else { None }
     }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use foldhash::fast::FixedState;
 use indexmap::{Equivalent, IndexSet};
 use latens_ir::cost::{Cost, Properties};
-use latens_ir::layout::numel;
+use latens_ir::layout::{is_same, numel};
 use latens_ir::{Dims, Layout, Primitive, Strides};
 
 pub(crate) use self::op::{Arg, ShapeId, ViewId};
@@ -204,8 +204,8 @@ impl Graph {
     /// The layout of an operand, less its offset.
     pub(crate) fn layout(&self, arg: Arg) -> Layout {
         let Arg::View(_, view, _) = arg else { return Layout::contiguous(self.arg_shape(arg)) };
-        let View { shape, strides } = self.sizes.views[view.index()].clone();
-        Layout { shape, strides, offset: 0 }
+        let View { shape, strides } = &self.sizes.views[view.index()];
+        Layout { shape: Dims::from_slice(shape), strides: Strides::from_slice(strides), offset: 0 }
     }
 }
 
@@ -236,8 +236,13 @@ impl Graph {
     }
 
     /// Appends an op. Its value starts [`Demand::Unseen`].
-    #[inline]
     pub fn push(&mut self, op: NewOp) -> ValueId {
+        self.push_inlined(op)
+    }
+
+    /// The same, for a caller that knows the op's kind and its number of operands, and so needs half the time.
+    #[inline(always)]
+    pub fn push_inlined(&mut self, op: NewOp) -> ValueId {
         let first_arg = match self.same_draw(&op) {
             Some(sibling) => self.op(sibling).first_arg,
             None => self.push_args(op.operands),
@@ -271,7 +276,7 @@ impl Graph {
         *op = Op { kind: OpKind::Skipped, demand: Demand::Unseen, guard: None, arg_count: 0, ..*op };
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_args(&mut self, operands: &[Operand<ValueId, &Layout>]) -> u32 {
         let first = self.structure.args.len() as u32;
         for operand in operands {
@@ -291,14 +296,17 @@ impl Graph {
         first
     }
 
-    #[inline]
+    #[inline(always)]
     fn shape_id(&mut self, op: &NewOp) -> ShapeId {
         // Most results have the shape of an operand, which saves the hashing.
-        let alike = op.operands.iter().filter_map(Operand::value).find(|&&read| self.shape(read).iter().eq(op.shape));
-        match alike {
-            Some(&read) => self.op(read).shape,
-            None => self.sizes.shape_id(op.shape),
+        for operand in op.operands {
+            if let Operand::Value(read, _) = *operand
+                && is_same(self.shape(read), op.shape)
+            {
+                return self.op(read).shape;
+            }
         }
+        self.sizes.shape_id(op.shape)
     }
 }
 
@@ -329,7 +337,7 @@ impl Sizes {
 
     fn view_id(&mut self, Layout { shape, strides, .. }: &Layout) -> ViewId {
         let known = self.views.get_index_of(&ViewKey(shape, strides));
-        let new = || self.views.insert_full(View { shape: shape.clone(), strides: strides.clone() }).0;
+        let new = || self.views.insert_full(View { shape: Dims::from_slice(shape), strides: Strides::from_slice(strides) }).0;
         ViewId::new(known.unwrap_or_else(new))
     }
 }
@@ -367,15 +375,20 @@ impl Hash for View {
     }
 }
 
+/// Every view that is recorded is hashed, so this takes a word for each axis.
 impl Hash for ViewKey<'_> {
+    #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0, self.1).hash(state);
+        for (&len, &stride) in self.0.iter().zip(self.1) {
+            state.write_usize(len.rotate_left(usize::BITS / 2) ^ stride.cast_unsigned());
+        }
     }
 }
 
 impl Equivalent<View> for ViewKey<'_> {
+    #[inline]
     fn equivalent(&self, view: &View) -> bool {
-        self.0.iter().eq(view.shape.iter()) && self.1.iter().eq(view.strides.iter())
+        is_same(self.0, &view.shape) && self.1.iter().zip(&view.strides).all(|(own, other)| own == other)
     }
 }
 

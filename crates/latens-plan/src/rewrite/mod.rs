@@ -20,6 +20,7 @@ use latens_ir::layout::numel;
 pub use self::anchors::Anchors;
 use self::kinds::Kind;
 use self::requests::Analysis;
+pub use self::requests::can_cut;
 use crate::graph::{Arg, Graph, ValueId};
 
 /// About what it takes to rewrite an op. A window whose sizes change pays this every time.

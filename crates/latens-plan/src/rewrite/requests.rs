@@ -24,6 +24,12 @@ const MAX_PIECE_OPS: usize = 512;
 /// Pieces whose runs are parts of this many elements would use only parts of cache lines and of vectors.
 const MIN_CUT_RUN: usize = 64;
 
+/// Whether an op of `shape` that reads parts which are joined along `axis` can be cut into a piece for each.
+#[inline]
+pub fn can_cut(shape: &[usize], axis: usize) -> bool {
+    shape[axis] <= SHORT_AXIS || numel(&shape[axis..]) >= MIN_CUT_RUN
+}
+
 /// What becomes of an op.
 #[derive(Clone)]
 pub enum Fate {
@@ -205,9 +211,7 @@ impl<'a> Analysis<'a> {
         let is_possible = |(Request { view, root, .. }, place): (&Request, &Found)| match place {
             Found::In(_) => true,
             Found::Across(borders) => {
-                let is_good = |&(axis, _): &(usize, usize)| {
-                    *root == assembly || view.shape[axis] <= SHORT_AXIS || numel(&view.shape[axis..]) >= MIN_CUT_RUN
-                };
+                let is_good = |&(axis, _): &(usize, usize)| *root == assembly || can_cut(&view.shape, axis);
                 self.may_cut[root.index()]
                     && folded_axes(self.graph, *root).is_none()
                     && view.numel() <= numel(self.graph.shape(assembly))

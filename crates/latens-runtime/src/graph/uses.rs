@@ -8,8 +8,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
+use latens_ir::layout::is_same;
+use latens_ir::{DType, Dims};
+
 use super::lineage::release_sources;
 use super::node::{Node, Residence};
+use crate::sync::Mutex;
 
 const HANDLE: u64 = 1;
 const HOLD: u64 = 1 << 40;
@@ -152,30 +156,36 @@ impl<const UNIT: u64> Reference<UNIT> {
 pub struct SpareNodes(Vec<Arc<Node>>);
 
 impl SpareNodes {
-    /// About what a window has.
-    const CAPACITY: usize = 1024;
+    /// What the largest window has.
+    const CAPACITY: usize = 4096;
 
     /// Lets go of a node that has never had storage.
     #[inline]
     pub fn put(&mut self, hold: Hold) {
         if Arc::strong_count(&hold) == 1 && Arc::weak_count(&hold) == 0 && self.0.len() < Self::CAPACITY {
-            // SAFETY: the hold is not dropped. Its count goes with the rest of the node, when that is written over.
+            // SAFETY: the hold is not dropped. Its count is written over when the node is used again.
             self.0.push(unsafe { std::ptr::read(&ManuallyDrop::new(hold).0) });
         }
     }
 
-    /// The first handle and the first hold of `node`.
-    #[inline]
-    pub fn share(&mut self, mut node: Node) -> (Handle, Hold) {
+    /// The first handle and the first hold of a new node, which is to be made at place `origin` of its window.
+    #[inline(always)]
+    pub fn share(&mut self, shape: &[usize], dtype: DType, origin: u16) -> (Handle, Hold) {
+        let mut shared = self.0.pop().unwrap_or_else(Self::allocate);
+        let node = Arc::get_mut(&mut shared).expect("nothing else refers to it");
+        if !is_same(&node.shape, shape) {
+            node.shape = Dims::from_slice(shape);
+        }
+        node.dtype = dtype;
+        node.state = Mutex::default();
+        *node.origin.get_mut() = origin;
         *node.uses.get_mut() = HANDLE + HOLD;
-        let node = match self.0.pop() {
-            Some(mut spare) => {
-                *Arc::get_mut(&mut spare).expect("nothing else refers to it") = node;
-                spare
-            }
-            None => Arc::new(node),
-        };
-        (Reference(node.clone()), Reference(node))
+        (Reference(shared.clone()), Reference(shared))
+    }
+
+    #[inline(never)]
+    fn allocate() -> Arc<Node> {
+        Arc::new(Node::new(Dims::new(), DType::Bool, Residence::Recorded))
     }
 }
 

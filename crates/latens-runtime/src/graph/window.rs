@@ -41,11 +41,16 @@ impl Window {
     }
 
     /// Appends an op. Its node, if it is to have one, goes into `nodes` afterwards.
-    #[inline]
     pub fn push(&mut self, op: NewOp, site: Site) -> ValueId {
+        self.push_inlined(op, site)
+    }
+
+    /// See [`Graph::push_inlined`].
+    #[inline(always)]
+    pub fn push_inlined(&mut self, op: NewOp, site: Site) -> ValueId {
         self.nodes.push(None);
         self.sites.push(site);
-        self.graph.push(op)
+        self.graph.push_inlined(op)
     }
 
     pub fn push_input(&mut self, hold: Hold, site: Site) -> ValueId {

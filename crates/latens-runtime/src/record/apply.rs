@@ -44,29 +44,46 @@ struct Operands<'a> {
     is_shaped_by_data: bool,
 }
 
+impl<'a> Input<'a> {
+    /// Its shape, and what the recorder takes for it. See [`operand`] for `as_scalar`.
+    #[inline(always)]
+    fn resolve(self, as_scalar: bool) -> Result<(&'a [usize], NodeOperand<'a>)> {
+        Ok(match self {
+            Self::Scalar(bits, dtype) => (&[], Operand::Scalar(bits, dtype)),
+            Self::Literal(bits, dtype) => (&[], Operand::Literal(bits, dtype)),
+            Self::View(value, layout) => {
+                let placed = value.placed()?;
+                (&layout.shape, Operand::Value(&placed.node, Some(layout).filter(|_| !placed.is_filled_by(layout))))
+            }
+            Self::Value(value) => {
+                let placed = value.placed()?;
+                (placed.shape(), operand(placed, as_scalar))
+            }
+        })
+    }
+
+    #[inline]
+    fn is_known(self) -> bool {
+        match self {
+            Self::Scalar(..) | Self::Literal(..) => true,
+            Self::Value(value) => value.is_known(),
+            Self::View(..) => false,
+        }
+    }
+
+    #[inline]
+    fn is_shaped_by_data(self) -> bool {
+        matches!(self, Self::Value(value) | Self::View(value, _) if value.is_shaped_by_data())
+    }
+}
+
 impl<'a> Operands<'a> {
     #[inline]
     fn add(&mut self, primitive: Primitive, inputs: &[Input<'a>]) -> Result<()> {
         for (at, input) in inputs.iter().enumerate() {
-            let (shape, node) = match *input {
-                Input::Scalar(bits, dtype) => (&[][..], Operand::Scalar(bits, dtype)),
-                Input::Literal(bits, dtype) => (&[][..], Operand::Literal(bits, dtype)),
-                Input::View(value, layout) => {
-                    let placed = value.placed()?;
-                    self.has_unknown_elements = true;
-                    self.is_shaped_by_data |= value.is_shaped_by_data();
-                    (
-                        &layout.shape[..],
-                        Operand::Value(&*placed.node, Some(layout).filter(|_| !placed.is_filled_by(layout))),
-                    )
-                }
-                Input::Value(value) => {
-                    let placed = value.placed()?;
-                    self.has_unknown_elements |= !placed.is_known();
-                    self.is_shaped_by_data |= value.is_shaped_by_data();
-                    (placed.shape(), operand(placed, primitive.takes_scalar(at)))
-                }
-            };
+            let (shape, node) = input.resolve(primitive.takes_scalar(at))?;
+            self.has_unknown_elements |= !input.is_known();
+            self.is_shaped_by_data |= input.is_shaped_by_data();
             self.shapes.push(shape);
             self.nodes.push(node);
         }
@@ -148,6 +165,43 @@ impl Value {
         part: &Layout,
     ) -> Result<Value> {
         Value::recorded(device, || device.admit().part(source, dtype, shape, scalars, part))
+    }
+
+    /// The tensor of `shape` that has `parts` side by side along `axis`, converted to `dtype`. They are values or views,
+    /// and fill it. It is not empty.
+    pub fn join(device: &Device, dtype: DType, shape: &[usize], axis: usize, parts: &[Input]) -> Result<Value> {
+        let mut provenance = Provenance { is_update: true, is_shaped_by_data: false };
+        let mut operands = SmallVec::<[_; 4]>::with_capacity(parts.len());
+        for &part in parts {
+            let (shape, operand) = part.resolve(true)?;
+            provenance.is_shaped_by_data |= part.is_shaped_by_data();
+            if shape[axis] > 0 {
+                operands.push((operand, shape[axis]));
+            }
+        }
+        let mut value = Value::recorded(device, || device.admit().join(dtype, shape, axis, &operands))?;
+        value.provenance = provenance;
+        Ok(value)
+    }
+
+    /// Itself, with the last `moved` elements along `axis` first. They are some of them but not all, and it is not empty.
+    pub fn roll(&self, axis: usize, moved: usize) -> Result<Value> {
+        let placed = self.placed()?;
+        let shape = placed.shape();
+        let rest = shape[axis] - moved;
+        // Two parts that their readers cannot be cut along would have to be written out.
+        if !latens_plan::can_cut(shape, axis) {
+            let rotate = || self.device.admit().rotate(self.dtype, shape, axis, operand(placed, false), rest);
+            let mut value = Value::recorded(&self.device, rotate)?;
+            value.provenance.is_shaped_by_data = self.is_shaped_by_data();
+            return Ok(value);
+        }
+        let mut head = placed.full_layout().into_owned();
+        let mut tail = head.clone();
+        head.shape[axis] = rest;
+        tail.shape[axis] = moved;
+        tail.offset = tail.offset.wrapping_add_signed(rest as isize * tail.strides[axis]);
+        Value::join(&self.device, self.dtype, shape, axis, &[Input::View(self, &tail), Input::View(self, &head)])
     }
 
     /// As [`apply`](Self::apply) for a map, in the quick way that suits most: on this value and others of its device that

@@ -31,7 +31,7 @@ impl AxisNumber {
             "axis {axis} is out of range for {rank} axes; use -{rank} to {}",
             rank - 1
         );
-        Ok(axis.rem_euclid(count) as usize)
+        Ok(if axis < 0 { axis + count } else { axis } as usize)
     }
 }
 
@@ -91,7 +91,7 @@ macro_rules! integers {
 
         impl sealed::Axes for $T {
             fn list(&self) -> AxisList {
-                [*self].list()
+                AxisList { axes: Some(SmallVec::from_slice(&[AxisNumber(*self as i128)])), keep: false }
             }
         }
 

@@ -1,7 +1,11 @@
 //! Arguments that are one or several: the tensors of a join, and the shifts of a roll.
 
+use smallvec::SmallVec;
+
 use super::Axis;
 use crate::Tensor;
+
+type Distances = SmallVec<[i128; 2]>;
 
 /// The tensors of a join: anything that iterates over tensors or references to them, or a tuple that mixes the two, as
 /// in `(&a, b.exp()?)`. `Form` is inferred.
@@ -19,7 +23,7 @@ mod sealed {
     }
 
     pub trait Shifts {
-        fn distances(&self) -> Vec<i128>;
+        fn distances(&self) -> super::Distances;
     }
 
     pub struct Iterated;
@@ -53,8 +57,8 @@ tuples! {
 macro_rules! integers {
     ($($T:ty),*) => {$(
         impl sealed::Shifts for $T {
-            fn distances(&self) -> Vec<i128> {
-                vec![*self as i128]
+            fn distances(&self) -> Distances {
+                Distances::from_slice(&[*self as i128])
             }
         }
     )*};
@@ -65,7 +69,7 @@ integers!(i32, i64, isize, usize);
 macro_rules! sequences {
     ($($(const $N:ident:)? $T:ty;)*) => {$(
         impl<A: Axis $(, const $N: usize)?> sealed::Shifts for $T {
-            fn distances(&self) -> Vec<i128> {
+            fn distances(&self) -> Distances {
                 self.iter().map(|shift| shift.number().0).collect()
             }
         }

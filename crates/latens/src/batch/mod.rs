@@ -40,14 +40,18 @@ impl Batch {
     }
 
     /// Whether the stacks of these operands broadcast as their examples do: no mapped one lacks an axis.
-    pub fn lines_up(self, inputs: &[Input]) -> bool {
-        let tensors = || inputs.iter().filter_map(|input| input.tensor());
-        let rank = |tensor: &Tensor| tensor.known_shape().map(<[usize]>::len);
-        let most = tensors().filter_map(rank).max();
-        tensors().all(|tensor| rank(tensor) == most || !self.maps(tensor))
+    #[inline]
+    pub fn lines_up<const N: usize>(self, inputs: &[Input; N]) -> bool {
+        if N == 1 {
+            return true;
+        }
+        let ranks = inputs.map(|input| input.tensor()?.known_shape().map(<[usize]>::len));
+        let most = ranks.iter().copied().max().flatten();
+        (0..N).all(|at| ranks[at] == most || inputs[at].tensor().is_none_or(|tensor| !self.maps(tensor)))
     }
 
     /// An example of `stack`, which has no mark of a later transform.
+    #[inline]
     pub fn mark(self, stack: Tensor) -> Tensor {
         Mark::Mapped { batch: self, untraced: OnceLock::new() }.on(stack)
     }
@@ -62,7 +66,9 @@ impl Batch {
 
     /// The shape of a stack of examples of `shape`.
     pub fn ahead_of(self, shape: &[usize]) -> Dims {
-        std::iter::once(self.len).chain(shape.iter().copied()).collect()
+        let mut stack = Dims::from_slice(shape);
+        stack.insert(0, self.len);
+        stack
     }
 
     /// As [`mark`](Self::mark), for any stack. A gradient's rule needs this, since its cotangent may come from a

@@ -37,8 +37,36 @@ fn checked(batch: Batch, Guard { bad, payload, .. }: &Guard, rank: usize) -> Res
 /// A stack whose examples have at least `rank` axes, so that it broadcasts as they do.
 fn with_rank(stack: &Tensor, rank: usize) -> Result<Tensor> {
     let mut shape = Dims::from_slice(stack.shape()?);
-    shape.insert_many(1, std::iter::repeat_n(1, (rank + 1).saturating_sub(shape.len())));
+    if shape.len() > rank {
+        return Ok(stack.clone());
+    }
+    shape.insert_many(1, std::iter::repeat_n(1, rank + 1 - shape.len()));
     stack.reshaped(&shape)
+}
+
+impl Batch {
+    /// The stack of a `view` of each example of `stack`.
+    pub fn view(self, stack: &Tensor, view: &View) -> Result<Tensor> {
+        match *view {
+            View::Permute(ref order) => {
+                let mut shifted = Dims::from_slice(&[0]);
+                order.iter().for_each(|axis| shifted.push(axis + 1));
+                stack.view(View::Permute(shifted))
+            }
+            View::Reshape(ref shape) => stack.reshaped(&self.ahead_of(shape)),
+            View::Broadcast(ref shape) => with_rank(stack, shape.len())?.broadcast_to(self.ahead_of(shape)),
+            View::Slice(ref region) => stack.view(View::Slice(self.of_every_example(region))),
+            View::Diagonal(first, second) => stack.view(View::Diagonal(first + 1, second + 1)),
+            View::Windows { axis, len, step } => stack.view(View::Windows { axis: axis + 1, len, step }),
+            View::Contiguous => stack.view(View::Contiguous),
+        }
+    }
+
+    fn of_every_example(self, region: &Region) -> Region {
+        let mut all = region.clone();
+        all.0.insert(0, Span::from(0, self.len));
+        all
+    }
 }
 
 struct Call<'a> {
@@ -55,10 +83,10 @@ impl Call<'_> {
     fn record(&self) -> Result<Results> {
         let rank = self.shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
         let primitive = match &self.apply.op {
-            Op::View(view) => return self.view(view).map(|stack| smallvec![stack]),
+            Op::View(view) => return self.batch.view(&self.stack(0)?, view).map(|stack| smallvec![stack]),
             Op::UpdateSlice(region) => {
                 let operands = [self.stack(0)?, self.broadcasting(1, self.shapes[0].len())?];
-                return self.on(Op::UpdateSlice(self.of_every_example(region)), &operands);
+                return self.on(Op::UpdateSlice(self.batch.of_every_example(region)), &operands);
             }
             Op::Compact(_) => return Err(err!(Internal, "a length that depends on data was mapped")),
             Op::Primitive(primitive) => *primitive,
@@ -107,21 +135,6 @@ impl Call<'_> {
         }
     }
 
-    fn view(&self, view: &View) -> Result<Tensor> {
-        let stack = self.stack(0)?;
-        match *view {
-            View::Permute(ref order) => {
-                stack.view(View::Permute([0].into_iter().chain(order.iter().map(|axis| axis + 1)).collect()))
-            }
-            View::Reshape(ref shape) => stack.reshaped(&self.batch.ahead_of(shape)),
-            View::Broadcast(ref shape) => with_rank(&stack, shape.len())?.broadcast_to(self.batch.ahead_of(shape)),
-            View::Slice(ref region) => stack.view(View::Slice(self.of_every_example(region))),
-            View::Diagonal(first, second) => stack.view(View::Diagonal(first + 1, second + 1)),
-            View::Windows { axis, len, step } => stack.view(View::Windows { axis: axis + 1, len, step }),
-            View::Contiguous => stack.view(View::Contiguous),
-        }
-    }
-
     /// A matrix by a vector is a reduction. By a stack of vectors, it is a product of matrices.
     fn as_product(&self, operands: &[Tensor], folded: &[usize]) -> Result<Option<Tensor>> {
         let joint = broadcast_shapes(operands[0].shape()?, operands[1].shape()?)?;
@@ -131,9 +144,15 @@ impl Call<'_> {
                 std::iter::repeat_n(1, joint.len() - shape.len()).chain(shape.iter().copied()),
             ))
         };
-        let [a, b] = [with_all_axes(&operands[0])?, with_all_axes(&operands[1])?];
-        let [of_a, of_b] = [a.shape()?, b.shape()?];
+        let mut factors = [with_all_axes(&operands[0])?, with_all_axes(&operands[1])?];
         let kept = || (0..joint.len()).filter(|axis| !folded.contains(axis));
+        // The one with the earlier axis of its own gives the rows, so that the result is row-major if it can be.
+        let [first, second] = [factors[0].shape()?, factors[1].shape()?];
+        if kept().find(|&axis| first[axis] != second[axis]).is_some_and(|axis| first[axis] == 1) {
+            factors.swap(0, 1);
+        }
+        let [a, b] = factors;
+        let [of_a, of_b] = [a.shape()?, b.shape()?];
         let shared = Dims::from_iter(kept().filter(|&axis| of_a[axis] == of_b[axis]));
         let rows = Dims::from_iter(kept().filter(|&axis| of_a[axis] != of_b[axis] && of_b[axis] == 1));
         let columns = Dims::from_iter(kept().filter(|&axis| of_a[axis] != of_b[axis] && of_a[axis] == 1));
@@ -284,9 +303,5 @@ impl Call<'_> {
     /// An operand with a first axis for the examples, whose length is 1 if it is shared.
     fn with_axis(&self, at: usize) -> Result<Tensor> {
         if self.is_mapped(at) { self.stack(at) } else { self.below(at).reshaped(&[&[1], self.shapes[at]].concat()) }
-    }
-
-    fn of_every_example(&self, region: &Region) -> Region {
-        Region([Span::from(0, self.batch.len)].into_iter().chain(region.0.iter().copied()).collect())
     }
 }

@@ -2,6 +2,7 @@
 
 use latens_ir::layout::is_same;
 use latens_ir::{Dims, ReduceOp};
+use latens_runtime::Value;
 
 use super::support::Support;
 use crate::args::list_of;
@@ -84,19 +85,26 @@ impl Target {
     }
 
     /// Whether `tensor` is just like it, and on one device.
+    #[inline]
     pub fn describes(&self, tensor: &Tensor) -> bool {
-        let is_same_shape = |(own, other): (&Dims, &[usize])| is_same(own, other);
-        matches!(&self.place, Place::Device(device) if device == tensor.device())
-            && self.dtype == tensor.dtype()
-            && self.shape.as_ref().zip(tensor.known_shape()).is_some_and(is_same_shape)
-            && tensor.mesh().is_none()
+        tensor.lone_value().is_some_and(|(value, shape)| self.is_for(value, shape))
+    }
+
+    /// The same, for the [value and the shape](Tensor::lone_value) of a tensor.
+    #[inline]
+    pub fn is_for(&self, value: &Value, shape: &[usize]) -> bool {
+        matches!(&self.place, Place::Device(device) if device.0 == *value.device())
+            && self.dtype == value.dtype()
+            && self.shape.as_ref().is_some_and(|own| is_same(own, shape))
     }
 
     /// The cotangent in the target's dtype or, to be added up before it is rounded, in the widened one.
-    pub fn conform(&self, mut cotangent: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
-        if self.describes(&cotangent) {
-            return Ok(cotangent);
-        }
+    #[inline]
+    pub fn conform(&self, cotangent: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
+        if self.describes(&cotangent) { Ok(cotangent) } else { self.convert(cotangent, shape) }
+    }
+
+    fn convert(&self, mut cotangent: Tensor, shape: Option<&Dims>) -> Result<Tensor> {
         cotangent.check()?;
         if let Some(shape) = shape.filter(|shape| cotangent.known_shape() != Some(shape)).cloned() {
             cotangent = op("grad", [&cotangent], Ok(cotangent.dtype().widened()), move |[cotangent]| {

@@ -10,7 +10,8 @@ use latens_runtime::HostArray;
 
 use super::cotangent::Gradient;
 use super::support::{Support, mask_of};
-use super::tape::{Backward, Session, Tape};
+use super::recording::Rule;
+use super::tape::{Session, Tape};
 use crate::batch::{self, unmapped};
 use crate::record::{Body, is_shaped_by_data};
 use crate::traced::Transform;
@@ -90,7 +91,7 @@ struct Op {
 }
 
 /// Each gradient goes into the deferred op, and comes out of it, as a tensor and then a mask.
-fn backward(op: Op, inputs: Vec<Tensor>, arrays: Vec<Tensor>) -> Backward {
+fn backward(op: Op, inputs: Vec<Tensor>, arrays: Vec<Tensor>) -> Rule {
     Box::new(move |grads| {
         let mut all = inputs.clone();
         for grad in grads.iter().flatten() {

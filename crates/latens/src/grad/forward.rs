@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use latens_ir::layout::is_same;
 use latens_ir::{MapOp, Primitive, ReduceOp};
 use latens_runtime::Value;
 use latens_runtime::call::site;
@@ -15,9 +16,9 @@ use super::own_rule::Vjp;
 use super::tape::Session;
 use super::total::dense;
 use super::{maps, rules};
-use crate::record::{Apply, Body, Input, Op, Results, Source};
+use crate::record::{Apply, Body, Guard, Input, Op, Results, Source};
 use crate::traced::{Mark, Transform, next_serial};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// One forward pass.
 pub struct Forward {
@@ -58,6 +59,7 @@ impl Drop for ForwardSession {
 }
 
 impl Forward {
+    #[inline]
     pub fn is_open(&self) -> bool {
         self.is_open.load(Relaxed)
     }
@@ -73,30 +75,46 @@ impl Forward {
         if let Mark::Dual { tangent, .. } = &Transform::Forward(self).find(tensor)?.mark { Some(tangent) } else { None }
     }
 
-    /// An error goes into the tangents, since nobody may ever ask for them.
     fn mark_all(self: &Arc<Self>, results: Vec<Tensor>, tangents: Result<Tangents>) -> Vec<Tensor> {
-        let tangents = tangents.unwrap_or_else(|error| {
-            let error = error.at(site());
-            let failed = |result: &Tensor| Value::failed(&result.device().0, result.dtype(), error.clone());
-            results.iter().map(|result| Some(Tensor::plain(failed(result)))).collect()
-        });
+        let tangents = tangents
+            .unwrap_or_else(|error| results.iter().map(|result| Some(failed(result, error.clone()))).collect());
         results.into_iter().zip(tangents).map(|(result, tangent)| self.mark(result, tangent)).collect()
+    }
+
+    /// The `result` of a linear op, with what that op has made of the tangents.
+    pub fn mark_linear(self: &Arc<Self>, result: Tensor, tangent: Result<Tensor>) -> Tensor {
+        let tangent = tangent.and_then(|tangent| like(tangent, &result));
+        let tangent = tangent.unwrap_or_else(|error| failed(&result, error));
+        self.mark(result, Some(tangent))
     }
 
     /// Records an op whose innermost transform this is.
     pub fn record(self: &Arc<Self>, apply: &Apply, inputs: &[Input]) -> Result<Results> {
         let inner = Transform::Forward(self).operands(inputs);
-        Ok(self.note(apply, inputs, &inner, apply.all_to(&inner)?))
-    }
-
-    /// Gives tangents to the `results` of an op that has been recorded on `inner`: its `inputs`, less this pass's marks.
-    pub fn note(self: &Arc<Self>, apply: &Apply, inputs: &[Input], inner: &[Input], results: Results) -> Results {
+        let results = apply.all_to(&inner)?;
         if !results.iter().any(|result| result.dtype().is_float()) {
-            return results;
+            return Ok(results);
         }
         let given = Vec::from_iter(inputs.iter().map(|input| self.tangent(input.tensor()?)));
-        let tangents = tangents_of(apply, inner, &given, &results);
-        self.mark_all(results.into_vec(), tangents).into()
+        let tangents = tangents_of(apply, &inner, &given, &results);
+        Ok(self.mark_all(results.into_vec(), tangents).into())
+    }
+
+    /// Gives a tangent to the `result` of a map that has been recorded on `inner`: its `inputs`, less this pass's marks.
+    pub fn note_map<const N: usize>(
+        self: &Arc<Self>,
+        op: MapOp,
+        inputs: &[Input; N],
+        inner: &[Input; N],
+        result: Tensor,
+    ) -> Tensor {
+        if !result.dtype().is_float() {
+            return result;
+        }
+        let given = inputs.map(|input| self.tangent(input.tensor()?));
+        let tangent = tangent_of_map(op, None, inner, &given, &result);
+        let tangent = tangent.unwrap_or_else(|error| Some(failed(&result, error)));
+        self.mark(result, tangent)
     }
 
     /// Gives tangents to the `results` of a composite with its own `vjp`.
@@ -142,6 +160,11 @@ impl Forward {
     }
 }
 
+/// An error goes into the tangent of `result`, since nobody may ever ask for that.
+fn failed(result: &Tensor, error: Error) -> Tensor {
+    Tensor::plain(Value::failed(&result.device().0, result.dtype(), error.at(site())))
+}
+
 /// The tangents of an op's `results`, from those `given` for its `inputs`.
 fn tangents_of(apply: &Apply, inputs: &[Input], given: &[Option<&Tensor>], results: &[Tensor]) -> Result<Tangents> {
     let result = &results[0];
@@ -155,18 +178,7 @@ fn tangents_of(apply: &Apply, inputs: &[Input], given: &[Option<&Tensor>], resul
     };
     let terms = match apply.op {
         Op::Primitive(Primitive::Map(op)) => {
-            let mut terms = Vec::new();
-            for (at, tangent) in present() {
-                if let Some(vjp) = maps::operand_vjp(op, inputs, result, at)?
-                    && let Cotangent::Dense(term) = vjp.apply(tangent)?
-                {
-                    terms.push(term);
-                }
-            }
-            if let Some((guard, first)) = apply.guard.clone().zip(terms.first_mut()) {
-                *first = Apply::new(Primitive::Map(MapOp::Copy), first.dtype()).guarded(guard).on(&[first])?;
-            }
-            terms
+            return Ok(vec![tangent_of_map(op, apply.guard.as_ref(), inputs, given, result)?]);
         }
         Op::UpdateSlice(_) => {
             let zeros = |shape| Source::Fill(0).over(shape, linear.compute, result);
@@ -197,12 +209,37 @@ fn tangents_of(apply: &Apply, inputs: &[Input], given: &[Option<&Tensor>], resul
     Ok(vec![sum.map(|sum| like(sum, result)).transpose()?])
 }
 
+/// The same for a map. Its `guard` fails the tangent too.
+fn tangent_of_map(
+    op: MapOp,
+    guard: Option<&Guard>,
+    inputs: &[Input],
+    given: &[Option<&Tensor>],
+    result: &Tensor,
+) -> Result<Option<Tensor>> {
+    let mut sum = None;
+    for (at, tangent) in given.iter().enumerate() {
+        if let Some(tangent) = tangent
+            && let Some(vjp) = maps::operand_vjp(op, inputs, result, at)?
+            && let Cotangent::Dense(term) = vjp.apply(tangent)?
+        {
+            let copy = || Apply::new(Primitive::Map(MapOp::Copy), term.dtype());
+            sum = Some(match (sum, guard) {
+                (Some(sum), _) => sum + term,
+                (None, Some(guard)) => copy().guarded(guard.clone()).on(&[&term])?,
+                (None, None) => term,
+            });
+        }
+    }
+    sum.map(|sum| like(sum, result)).transpose()
+}
+
 /// `tangent`, with the shape and the dtype that `result` calls for.
 fn like(tangent: Tensor, result: &Tensor) -> Result<Tensor> {
     let dtype = result.dtype().computed();
     let tangent = if tangent.dtype() == dtype { tangent.checked()? } else { tangent.cast(dtype)? };
     match result.known_shape() {
-        Some(shape) if tangent.known_shape() != Some(shape) => tangent.broadcast_to(shape),
+        Some(shape) if !tangent.known_shape().is_some_and(|own| is_same(own, shape)) => tangent.broadcast_to(shape),
         _ => Ok(tangent),
     }
 }

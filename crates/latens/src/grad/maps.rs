@@ -20,9 +20,18 @@ const GAUSSIAN_END: f64 = 30.0;
 /// Past this size an operand is shrunk by as much before it is squared.
 const SQUARE_LIMIT: f64 = (1_u64 << 40) as f64;
 
-/// The cotangent of operand number `at`, or `None` if it is zero. Each rule names what it keeps of the operands
-/// `a`, `b` and `c` and the result `y`.
+/// The cotangent of operand number `at`, or `None` if it is zero.
+#[inline]
 pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Result<Option<OperandVjp>> {
+    use MapOp::{Add, Copy, MulAdd, Rem, Sub};
+    match (op, at) {
+        (Copy | Add, _) | (Sub | Rem, 0) | (MulAdd, 2) => Ok(Some(OperandVjp::Same)),
+        _ => formula_for(op, inputs, result, at),
+    }
+}
+
+/// The same, where the slope is not 1. Each rule names what it keeps of the operands `a`, `b` and `c` and the result `y`.
+fn formula_for(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Result<Option<OperandVjp>> {
     let operand = |at: usize| match inputs[at] {
         Input::Tensor(tensor) => kept(tensor),
         Input::Constant(scalar) => result.scalar_beside(scalar.bits, scalar.dtype),
@@ -65,7 +74,6 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
     use MapOp::*;
     Ok(Some(match (op, at) {
         _ if is_flat(op, at) => return Ok(None),
-        (Copy | Add, _) | (Sub | Rem, 0) | (MulAdd, 2) => bare!(|g| g.clone()),
         (Neg | Sub, _) => bare!(|g| -g),
         (Select, 1) => bare!(|g, a| a.select(g, 0)?),
         (Select, 2) => bare!(|g, a| a.select(0, g)?),
@@ -127,8 +135,8 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
     }))
 }
 
-fn map_in(dtype: DType, op: MapOp, operands: &[&Tensor]) -> Result<Tensor> {
-    Apply::new(Primitive::Map(op), dtype).on(operands)
+fn map_in<const N: usize>(dtype: DType, op: MapOp, operands: &[&Tensor; N]) -> Result<Tensor> {
+    Apply::new(Primitive::Map(op), dtype).to(&operands.map(Input::Tensor))
 }
 
 fn as_dtype(tensor: &Tensor, dtype: DType) -> Result<Cow<'_, Tensor>> {

@@ -13,11 +13,13 @@ type Closure = dyn Fn(&Tensor) -> Result<Cotangent> + Send + Sync;
 
 #[derive(Clone)]
 pub enum OperandVjp {
+    /// The gradient itself.
+    Same,
     /// A function of the dtype to work in, the gradient, and the tensors that are kept.
     Formula {
         formula: fn(DType, &Tensor, &[Tensor]) -> Result<Tensor>,
         wide: DType,
-        kept: SmallVec<[Tensor; 2]>,
+        kept: SmallVec<[Tensor; 1]>,
     },
     /// The gradient times a scalar, or over one.
     Scale {
@@ -38,8 +40,10 @@ impl OperandVjp {
         Self::new(|_| Err(super::no_rule()))
     }
 
+    #[inline]
     pub fn apply(&self, grad: &Tensor) -> Result<Cotangent> {
         match *self {
+            Self::Same => Ok(Cotangent::Dense(grad.clone())),
             Self::Formula { formula, wide, ref kept } => formula(wide, grad, kept).map(Cotangent::Dense),
             Self::Scale { op, wide, scalar } => {
                 let inputs = [Input::Tensor(grad), Input::Constant(scalar)];

@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 use super::cotangent::{Cotangent, Flow, Gradient};
 use super::operand_vjp::OperandVjp;
 use super::own_rule::Vjp;
-use super::rules;
+use super::{maps, rules};
 use super::support::{Reach, Support, Union, confined};
-use super::tape::{Backward, Tape};
+use super::recording::Rule;
+use super::tape::Tape;
 use crate::record::{Apply, Input, Op, Results, View};
 use crate::traced::Transform;
 use crate::{DType, Result, Tensor};
@@ -32,7 +33,7 @@ enum Passage {
 }
 
 /// The way back from one result to one operand.
-struct Edge {
+pub struct Edge {
     result: usize,
     vjp: OperandVjp,
     passage: Passage,
@@ -45,7 +46,7 @@ pub fn record_on_tape(tape: &Arc<Tape>, apply: &Apply, inputs: &[Input]) -> Resu
 }
 
 /// Puts on `tape` the `results` of an op that has been recorded on `inner`: its `inputs`, less the tape's marks.
-pub fn note_on_tape(
+fn note_on_tape(
     tape: &Arc<Tape>,
     apply: &Apply,
     inputs: &[Input],
@@ -53,62 +54,127 @@ pub fn note_on_tape(
     results: Results,
 ) -> Result<Results> {
     // A VJP is linear, so each pair of a result and an operand has a rule of its own, and the tape adds them up.
-    let mut sources = SmallVec::<[_; 3]>::new();
     let mut edges = SmallVec::<[_; 2]>::new();
     for of in (0..results.len()).filter(|&of| results[of].dtype().is_float()) {
         for (at, tensor) in inputs.iter().enumerate().filter_map(|(at, input)| Some((at, input.tensor()?))) {
-            if tape.has(tensor)
+            if let Some(slot) = tape.slot_of(tensor)
                 && let Some(vjp) = rules::operand_vjp(apply, inner, at, &results, of)?
             {
-                sources.push(tensor);
-                edges.push(Edge { result: of, vjp, passage: Passage::of(apply, inner, at, &results[of])? });
+                let passage = Passage::of(apply, inner, at, &results[of])?;
+                edges.push((slot, tensor, Edge { result: of, vjp, passage }));
             }
         }
     }
-    if sources.is_empty() {
+    if edges.is_empty() {
         return Ok(results);
     }
     // A slice of the gradient must be read before the rest of it is updated in place.
     if matches!(apply.op, Op::UpdateSlice(_)) {
-        sources.reverse();
         edges.reverse();
     }
-    let backward = move |grads: &[Option<Gradient>]| {
-        let mut flows = SmallVec::new();
-        for edge in &edges {
-            flows.push(grads[edge.result].as_ref().map(|grad| edge.follow(grad)).transpose()?);
+    Ok(tape.mark_all(tape.push_edges(results.len(), edges), results))
+}
+
+/// The same for a map, which most ops are.
+#[inline]
+pub fn note_map<const N: usize>(
+    tape: &Arc<Tape>,
+    op: MapOp,
+    inputs: &[Input; N],
+    inner: &[Input; N],
+    result: Tensor,
+) -> Result<Tensor> {
+    let mut edges = [const { None }; N];
+    for (at, edge) in edges.iter_mut().enumerate().filter(|_| result.dtype().is_float()) {
+        if let Some(tensor) = inputs[at].tensor()
+            && let Some(slot) = tape.slot_of(tensor)
+            && let Some(vjp) = maps::operand_vjp(op, inner, &result, at)?
+        {
+            *edge = Some((slot, tensor, Edge { result: 0, vjp, passage: Passage::of_map(op, inner, at) }));
         }
-        Ok(flows)
-    };
-    Ok(tape.push(&sources, results, Box::new(backward)))
+    }
+    if edges.iter().all(Option::is_none) {
+        return Ok(result);
+    }
+    Ok(tape.mark(tape.push_edges(1, edges.iter_mut().filter_map(Option::take)), result))
+}
+
+/// The same for a `view` of one input, which comes with its slot.
+pub fn note_view(tape: &Arc<Tape>, (slot, input): (usize, &Tensor), view: &View, result: Tensor) -> Result<Tensor> {
+    let passage = Passage::of_view(view, &result)?;
+    let vjp = rules::view_vjp(view.clone(), Dims::from_slice(input.shape()?));
+    Ok(tape.mark(tape.push_edges(1, [(slot, input, Edge { result: 0, vjp, passage })]), result))
+}
+
+/// Puts on `tape` a `result` whose elements are copies of those of some inputs. Each input has its VJP, which takes
+/// `Bool`s as it does cotangents.
+pub fn note_moves<'a>(
+    tape: &Arc<Tape>,
+    inputs: impl IntoIterator<Item = (&'a Tensor, impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static)>,
+    result: Tensor,
+) -> Result<Tensor> {
+    let shape = result.shape()?;
+    let edges = inputs.into_iter().filter_map(|(input, vjp)| {
+        let slot = tape.slot_of(input)?;
+        let vjp = OperandVjp::new(move |g| vjp(g).map(Cotangent::Dense));
+        Some((slot, input, Edge { result: 0, vjp, passage: Passage::Moves(shape.into()) }))
+    });
+    Ok(tape.mark(tape.push_edges(1, edges), result))
 }
 
 impl Passage {
     fn of(apply: &Apply, inputs: &[Input], at: usize, result: &Tensor) -> Result<Passage> {
-        use MapOp::{Add, Copy, Div, Mul, MulAdd, Neg, Select, Sub};
-        let operand = |at: usize| inputs[at].tensor().expect("it is no scalar").clone();
-        let is_ordinary_scalar = |input: Input| match input {
-            Input::Constant(scalar) => Number::decode(scalar.bits, scalar.dtype).to_f64().is_normal(),
-            Input::Tensor(_) => false,
-        };
         Ok(match apply.op {
-            Op::Primitive(Primitive::Map(op)) => match (op, at) {
-                (Copy | Add | Neg | Sub, _) | (MulAdd, 2) => Passage::Stays,
-                (Mul, _) | (Div, 0) if is_ordinary_scalar(inputs[1 - at]) => Passage::Stays,
-                (Select, _) => Passage::Narrows(Arc::new(operand(0)), at == 1),
-                _ => Passage::Confines,
-            },
-            Op::View(View::Broadcast(_) | View::Contiguous | View::Slice(_)) => Passage::Stays,
-            Op::View(View::Permute(_) | View::Reshape(_))
-            | Op::Primitive(Primitive::Reduce { op: ReduceOp::Sum, .. }) => Passage::Moves(result.shape()?.into()),
+            Op::Primitive(Primitive::Map(op)) => Passage::of_map(op, inputs, at),
+            Op::View(ref view) => Passage::of_view(view, result)?,
+            Op::Primitive(Primitive::Reduce { op: ReduceOp::Sum, .. }) => Passage::Moves(result.shape()?.into()),
             Op::Primitive(Primitive::Gather(axis)) => Passage::Picks(Arc::new(rules::Picks::of(apply, inputs, axis)?)),
             _ => Passage::Ends,
         })
     }
+
+    fn of_view(view: &View, result: &Tensor) -> Result<Passage> {
+        Ok(match view {
+            View::Broadcast(_) | View::Contiguous | View::Slice(_) => Passage::Stays,
+            View::Permute(_) | View::Reshape(_) => Passage::Moves(result.shape()?.into()),
+            View::Diagonal(..) | View::Windows { .. } => Passage::Ends,
+        })
+    }
+
+    #[inline]
+    fn of_map(op: MapOp, inputs: &[Input], at: usize) -> Passage {
+        use MapOp::{Add, Copy, Div, Mul, MulAdd, Neg, Select, Sub};
+        let is_ordinary_scalar = |input: Input| match input {
+            Input::Constant(scalar) => Number::decode(scalar.bits, scalar.dtype).to_f64().is_normal(),
+            Input::Tensor(_) => false,
+        };
+        match (op, at) {
+            (Copy | Add | Neg | Sub, _) | (MulAdd, 2) => Passage::Stays,
+            (Mul, _) | (Div, 0) if is_ordinary_scalar(inputs[1 - at]) => Passage::Stays,
+            (Select, _) => Passage::Narrows(Arc::new(inputs[0].tensor().expect("it is no scalar").clone()), at == 1),
+            _ => Passage::Confines,
+        }
+    }
 }
 
 impl Edge {
-    fn follow(&self, grad: &Gradient) -> Result<Flow> {
+    /// What flows along it, from the gradient of each result.
+    #[inline]
+    pub fn flow(&self, grads: &[Option<Gradient>]) -> Result<Option<Flow>> {
+        grads[self.result].as_ref().map(|grad| self.follow(grad)).transpose()
+    }
+
+    /// As [`follow`](Self::follow), for the last edge that needs `grad`.
+    #[inline]
+    pub fn follow_last(&self, grad: Gradient) -> Result<Flow> {
+        match (&self.vjp, &self.passage) {
+            (OperandVjp::Same, Passage::Stays) => Ok(grad.into()),
+            _ => self.follow(&grad),
+        }
+    }
+
+    /// What flows along it, from the gradient of its result.
+    pub fn follow(&self, grad: &Gradient) -> Result<Flow> {
         let cotangent = self.vjp.apply(&grad.tensor)?;
         let parent = grad.support.as_ref();
         let support = match &self.passage {
@@ -122,6 +188,7 @@ impl Edge {
                     mask.into_iter().fold(taken, |taken, mask| taken & mask).checked().map(Some)
                 })?)
             }
+            Passage::Moves(_) if parent.is_none() => None,
             Passage::Moves(shape) => {
                 let vjp = self.vjp.clone();
                 moved(parent, shape, move |mask| vjp.apply(mask).map(Some))?
@@ -168,7 +235,7 @@ fn joint_support(grads: &[Option<Gradient>]) -> Result<Option<Support>> {
 }
 
 /// The entry for a composite's own `vjp`.
-pub fn backward_of(vjp: Vjp, reach: Reach, results: &[Tensor]) -> Backward {
+pub fn backward_of(vjp: Vjp, reach: Reach, results: &[Tensor]) -> Rule {
     let vjp = Arc::new(vjp);
     let shape = results.first().and_then(Tensor::known_shape).filter(|_| reach == Reach::Moves).map(Dims::from_slice);
     Box::new(move |grads| {

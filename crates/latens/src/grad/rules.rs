@@ -31,16 +31,7 @@ pub fn operand_vjp(
     let operand = |at: usize| kept(inputs[at].tensor().expect("only a map takes scalars"));
     let shape = Dims::from_slice(inputs[at].shape()?);
     Ok(Some(match apply.op.clone() {
-        Op::View(View::Broadcast(_) | View::Contiguous) => rule([], |g, []| Ok(g.clone())),
-        Op::View(View::Reshape(_)) => rule([], move |g, []| g.reshaped(&shape)),
-        Op::View(View::Permute(order)) => rule([], move |g, []| g.view(View::Permute(inverse(&order)))),
-        Op::View(View::Slice(region)) => {
-            OperandVjp::new(move |g| Ok(Cotangent::Part(Box::new(region.clone()), g.clone())))
-        }
-        Op::View(View::Diagonal(first, second)) => rule([], move |g, []| diagonal(g, &shape, first, second)),
-        Op::View(View::Windows { axis, step, .. }) => {
-            rule([], move |g, []| super::windows::overlap_add(g, axis, shape[axis], step))
-        }
+        Op::View(view) => view_vjp(view, shape),
         Op::UpdateSlice(region) if at == 0 => {
             rule([], move |g, []| g.update_slice(region.clone(), &Tensor::zeros([], g.dtype(), g.device())?))
         }
@@ -113,6 +104,18 @@ pub fn operand_vjp(
             Primitive::Map(_) | Primitive::Iota | Primitive::Random(_) | Primitive::Empty | Primitive::UpdateSlice,
         ) => unreachable!("it has been dealt with, or has no operand on a tape"),
     }))
+}
+
+/// The rule of a `view` of a tensor of `shape`.
+pub fn view_vjp(view: View, shape: Dims) -> OperandVjp {
+    match view {
+        View::Broadcast(_) | View::Contiguous => rule([], |g, []| Ok(g.clone())),
+        View::Reshape(_) => rule([], move |g, []| g.reshaped(&shape)),
+        View::Permute(order) => rule([], move |g, []| g.view(View::Permute(inverse(&order)))),
+        View::Slice(region) => OperandVjp::new(move |g| Ok(Cotangent::Part(Box::new(region.clone()), g.clone()))),
+        View::Diagonal(first, second) => rule([], move |g, []| diagonal(g, &shape, first, second)),
+        View::Windows { axis, step, .. } => rule([], move |g, []| super::windows::overlap_add(g, axis, shape[axis], step)),
+    }
 }
 
 /// `tensor`, for a rule to keep. A small part of a tensor that is being updated is copied, or the view would keep that

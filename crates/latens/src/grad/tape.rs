@@ -1,30 +1,23 @@
-//! The ops between the parameters and the results of one call, and the pass back through them.
+//! Notes the ops between the parameters and the results of one call.
 //!
 //! Rules keep only tensors that are off their own tape, so the backward pass is itself seen by earlier transforms.
 
-use std::borrow::Borrow;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::ThreadId;
 
-use latens_ir::Site;
-use latens_runtime::call::{site, within};
+use latens_runtime::call::site;
 use parking_lot::Mutex;
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
-use super::cotangent::{Flow, Gradient, Target};
-use super::order::by_structure;
+use super::cotangent::Target;
 use super::own_rule::Vjp;
-use super::reverse::backward_of;
+use super::recording::{Backward, Ends, Entry, Recording, Rule};
+use super::reverse::{Edge, backward_of};
 use super::support::Reach;
-use super::total::Total;
 use crate::record::Results;
 use crate::traced::{Mark, Transform, next_serial};
 use crate::{Result, Tensor};
-
-/// Gives what flows to each input, from the gradients of the results. At least one result has one.
-pub type Backward = Box<dyn Fn(&[Option<Gradient>]) -> Result<SmallVec<[Option<Flow>; 2]>> + Send + Sync>;
 
 thread_local! {
     static THREAD: ThreadId = std::thread::current().id();
@@ -40,48 +33,16 @@ pub struct Tape {
 
 #[derive(Default)]
 struct Log {
-    entries: Vec<Entry>,
-    slots: usize,
-    targets: Vec<Target>,
+    recording: Recording,
     /// Whether another thread has made an entry, so that their order may differ from run to run.
     is_shared: bool,
-}
-
-pub struct Entry {
-    site: Site,
-    /// One for each input that is on the tape.
-    pub inputs: SmallVec<[Option<Source>; 2]>,
-    pub results: Range<usize>,
-    /// Whether `backward` first takes the gradients of the inputs so far, and includes them in what it gives.
-    continues: bool,
-    backward: Backward,
-}
-
-/// An input's slot, and the number of its target.
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub slot: usize,
-    target: usize,
 }
 
 /// An open tape. Once this is gone, the tensors that were on it are just their inner ones.
 pub struct Session(Arc<Tape>);
 
-/// A closed tape.
-pub struct Recording {
-    entries: Vec<Entry>,
-    ends: Ends,
-}
-
-/// Where a backward pass starts and ends.
-struct Ends {
-    slots: usize,
-    targets: Vec<Target>,
-    parameters: Vec<Option<usize>>,
-    results: Vec<Option<(usize, Target)>>,
-}
-
 impl Tape {
+    #[inline]
     pub fn is_open(&self) -> bool {
         self.is_open.load(Relaxed)
     }
@@ -90,7 +51,8 @@ impl Tape {
         self.slot_of(tensor).is_some()
     }
 
-    fn slot_of(self: &Arc<Self>, tensor: &Tensor) -> Option<usize> {
+    #[inline]
+    pub fn slot_of(self: &Arc<Self>, tensor: &Tensor) -> Option<usize> {
         if let Mark::Taped { slot, .. } = Transform::Reverse(self).find(tensor)?.mark { Some(slot) } else { None }
     }
 
@@ -98,9 +60,9 @@ impl Tape {
         self.slot_of(tensor).map(|slot| (slot, Target::of(tensor)))
     }
 
-    /// Notes an op, and returns its results with the floats among them on this tape.
-    pub fn push(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward) -> Results {
-        self.note(inputs, results, backward, false)
+    /// Notes an op that has a `rule` for all of its inputs. Returns its results, with the floats among them on this tape.
+    pub fn push(self: &Arc<Self>, inputs: &[&Tensor], results: Results, rule: Rule) -> Results {
+        self.push_with(inputs, results, Backward::Rule(rule))
     }
 
     /// The same, for an op of one input and one result that no other transform is to see.
@@ -108,29 +70,65 @@ impl Tape {
         self.push(&[input], smallvec![result], backward_of(vjp, Reach::Whole, &[])).swap_remove(0)
     }
 
-    /// The same, for an entry that [continues](Entry::continues). Every input must be on this tape.
-    pub fn push_continuing(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward) -> Results {
-        self.note(inputs, results, backward, true)
+    /// The same, for a rule that [continues](Backward::Continuing). Every input must be on this tape.
+    pub fn push_continuing(self: &Arc<Self>, inputs: &[&Tensor], results: Results, rule: Rule) -> Results {
+        self.push_with(inputs, results, Backward::Continuing(rule))
     }
 
-    fn note(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward, continues: bool) -> Results {
+    fn push_with(self: &Arc<Self>, inputs: &[&Tensor], results: Results, backward: Backward) -> Results {
+        let first = self.note(results.len(), backward, |recording| {
+            for input in inputs {
+                let slot = self.slot_of(input);
+                recording.add_input(slot.map(|slot| (slot, *input)), None);
+            }
+        });
+        self.mark_all(first, results)
+    }
+
+    /// Notes an op with `count` results, by its edges. Each comes with the slot and the tensor that it leads to. Returns
+    /// the slot of the first result.
+    #[inline]
+    pub fn push_edges<'a>(
+        &self,
+        count: usize,
+        edges: impl IntoIterator<Item = (usize, &'a Tensor, Edge)>,
+    ) -> Option<usize> {
+        self.note(count, Backward::Edges, |recording| {
+            edges.into_iter().for_each(|(slot, input, edge)| recording.add_input(Some((slot, input)), Some(edge)));
+        })
+    }
+
+    /// There is no slot if another thread has ended the call meanwhile.
+    #[inline]
+    fn note(&self, count: usize, backward: Backward, add_inputs: impl FnOnce(&mut Recording)) -> Option<usize> {
         let mut log = self.log.lock();
-        // Another thread may have ended the call meanwhile.
         if !self.is_open() {
-            return results;
+            return None;
         }
-        let mut sources = SmallVec::new();
-        for input in inputs {
-            sources.push(self.slot_of(input).map(|slot| Source { slot, target: log.target_of(input) }));
-        }
-        let slots = log.slots..log.slots + results.len();
-        log.slots = slots.end;
         log.is_shared |= THREAD.with(|&thread| thread != self.owner);
-        log.entries.push(Entry { site: site(), inputs: sources, results: slots.clone(), continues, backward });
+        let recording = &mut log.recording;
+        let first_input = recording.inputs.len();
+        add_inputs(recording);
+        let inputs = first_input..recording.inputs.len();
+        let first = recording.add_slots(count);
+        recording.entries.push(Entry { site: site(), inputs, results: first..first + count, backward });
+        Some(first)
+    }
+
+    /// `result` in `slot`, if it has one and is a float.
+    #[inline]
+    pub fn mark(self: &Arc<Self>, slot: Option<usize>, result: Tensor) -> Tensor {
+        match slot {
+            Some(slot) if result.dtype().is_float() => Mark::Taped { tape: self.clone(), slot }.on(result),
+            _ => result,
+        }
+    }
+
+    /// The same for results in the slots from `first`.
+    pub fn mark_all(self: &Arc<Self>, first: Option<usize>, results: Results) -> Results {
         let mut marked = Results::new();
-        for (result, slot) in results.into_iter().zip(slots) {
-            let is_float = result.dtype().is_float();
-            marked.push(if is_float { Mark::Taped { tape: self.clone(), slot }.on(result) } else { result });
+        for (at, result) in results.into_iter().enumerate() {
+            marked.push(self.mark(first.map(|first| first + at), result));
         }
         marked
     }
@@ -142,18 +140,6 @@ impl Tape {
     }
 }
 
-impl Log {
-    /// The number of a target that describes `tensor`. Most tensors are like one of the last few.
-    fn target_of(&mut self, tensor: &Tensor) -> usize {
-        const RECENT: usize = 4;
-        let known = (0..self.targets.len()).rev().take(RECENT).find(|&at| self.targets[at].describes(tensor));
-        known.unwrap_or_else(|| {
-            self.targets.push(Target::of(tensor));
-            self.targets.len() - 1
-        })
-    }
-}
-
 impl Session {
     pub fn open() -> Session {
         let owner = std::thread::current().id();
@@ -162,9 +148,7 @@ impl Session {
 
     /// `tensor` as a parameter.
     pub fn watch(&self, tensor: &Tensor) -> Tensor {
-        let mut log = self.0.log.lock();
-        let slot = log.slots;
-        log.slots += 1;
+        let slot = self.0.log.lock().recording.add_slots(1);
         Mark::Taped { tape: self.0.clone(), slot }.on(tensor.live().clone())
     }
 
@@ -178,74 +162,17 @@ impl Session {
     pub fn close(self, parameters: &[Tensor], results: &[Tensor]) -> Recording {
         let parameters = parameters.iter().map(|parameter| self.0.slot_of(parameter)).collect();
         let results = Vec::from_iter(results.iter().map(|result| self.0.slot_and_target(result)));
-        let Log { mut entries, slots, targets, is_shared } = self.0.close();
+        let Log { mut recording, is_shared } = self.0.close();
+        recording.ends = Ends { parameters, results };
         if is_shared {
-            entries = by_structure(entries, slots, results.iter().flatten().map(|(slot, _)| *slot));
+            recording.sort_by_structure();
         }
-        Recording { entries, ends: Ends { slots, targets, parameters, results } }
+        recording
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         self.0.close();
-    }
-}
-
-impl Recording {
-    /// The gradient of each parameter, if it has one, from those of the results. It may be in the widened dtype.
-    pub fn backward(&self, call: Site, seeds: Vec<Option<Gradient>>) -> Result<Vec<Option<Gradient>>> {
-        self.ends.backward(call, seeds, self.entries.iter().rev())
-    }
-
-    /// The same, letting go of what each rule keeps once it has run.
-    pub fn into_backward(self, call: Site, seeds: Vec<Option<Gradient>>) -> Result<Vec<Option<Gradient>>> {
-        self.ends.backward(call, seeds, self.entries.into_iter().rev())
-    }
-}
-
-impl Ends {
-    /// Each op's rule is recorded as a part of that op's call, so that a failure names its line.
-    fn backward(
-        &self,
-        call: Site,
-        seeds: Vec<Option<Gradient>>,
-        entries: impl Iterator<Item: Borrow<Entry>>,
-    ) -> Result<Vec<Option<Gradient>>> {
-        let mut totals: Vec<Total> = std::iter::repeat_with(Total::default).take(self.slots).collect();
-        for (seed, result) in seeds.into_iter().zip(&self.results) {
-            if let (Some(seed), Some((slot, target))) = (seed, result) {
-                within(call, || totals[*slot].add(seed.into(), target))?;
-            }
-        }
-        for entry in entries {
-            let site = entry.borrow().site;
-            within(site, || entry.borrow().run(&mut totals, &self.targets))?;
-        }
-        let total = |slot: &Option<usize>| slot.map_or(Ok(None), |slot| totals[slot].take_unrounded());
-        within(call, || self.parameters.iter().map(total).collect())
-    }
-}
-
-impl Entry {
-    fn run(&self, totals: &mut [Total], targets: &[Target]) -> Result<()> {
-        if totals[self.results.clone()].iter().all(Total::is_empty) {
-            return Ok(());
-        }
-        let mut grads = SmallVec::<[_; 2]>::new();
-        for source in self.inputs.iter().flatten().filter(|_| self.continues) {
-            grads.push(totals[source.slot].take_unrounded()?);
-        }
-        for slot in self.results.clone() {
-            grads.push(totals[slot].take()?);
-        }
-        let mut flows = (self.backward)(&grads)?;
-        drop(grads);
-        for (input, flow) in self.inputs.iter().zip(&mut flows) {
-            if let (Some(source), Some(flow)) = (input, flow.take()) {
-                totals[source.slot].add(flow, &targets[source.target])?;
-            }
-        }
-        Ok(())
     }
 }

@@ -76,6 +76,7 @@ impl Total {
     }
 
     /// The complete gradient.
+    #[inline]
     pub fn take(&mut self) -> Result<Option<Gradient>> {
         let dtype = self.dtype;
         let Some((mut gradient, dtype)) = self.take_unrounded()?.zip(dtype) else { return Ok(None) };
@@ -86,7 +87,15 @@ impl Total {
     }
 
     /// The sum so far, which may be in the widened dtype.
+    #[inline]
     pub fn take_unrounded(&mut self) -> Result<Option<Gradient>> {
+        if self.rare.is_some() {
+            return self.take_with_support();
+        }
+        Ok(std::mem::take(self).sum.map(Gradient::from))
+    }
+
+    fn take_with_support(&mut self) -> Result<Option<Gradient>> {
         self.add_parts()?;
         let Total { sum: Some(tensor), rare, is_everywhere, .. } = std::mem::take(self) else { return Ok(None) };
         let support = rare.filter(|_| !is_everywhere).map(|rare| rare.support.finish(rare.shape, &tensor));

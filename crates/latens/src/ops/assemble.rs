@@ -1,6 +1,6 @@
 //! Tensors that are put together from parts.
 
-use latens_ir::layout::{MAX_RANK, check_shape, numel};
+use latens_ir::layout::{MAX_RANK, check_shape};
 use latens_ir::{Dims, MapOp, Number, Primitive, ensure, err};
 
 use super::index::gather;
@@ -8,15 +8,9 @@ use super::make::{fill, iota};
 use super::map::holding;
 use super::search::search;
 use crate::args::{Argument, select_region};
-use crate::grad;
-use crate::record::{Apply, Guard, Region, Source, Span, View, call, defer, op, op_many, with_axis};
-use crate::traced::Transform;
-use crate::{Axes, Axis, DType, Operand, Result, Scalar, Shifts, Side, SliceItem, Tensor, Tensors};
+use crate::record::{Apply, Guard, Region, Span, call, defer, op, with_axis};
+use crate::{Axis, DType, Operand, Result, Scalar, Side, SliceItem, Tensor};
 
-/// Parts whose runs are no longer than this would each write only pieces of cache lines.
-const NARROW: usize = 8;
-/// The elements from which that matters.
-const LARGE: usize = 1 << 14;
 /// The most passes of a difference, each of which is an op.
 const MAX_PASSES: usize = 1 << 16;
 
@@ -66,71 +60,6 @@ impl Tensor {
         })
     }
 
-    /// Joins tensors along an axis that they have.
-    ///
-    /// ```
-    /// # use latens::{Device, Tensor};
-    /// # let device = Device::auto()?;
-    /// let (a, b) = (Tensor::new([1, 2], &device)?, Tensor::new([3, 4], &device)?);
-    /// assert_eq!(Tensor::concat([&a, &b], 0)?.to_vec::<i32>()?, [1, 2, 3, 4]);
-    /// # latens::Result::<()>::Ok(())
-    /// ```
-    #[track_caller]
-    pub fn concat<Form>(parts: impl Tensors<Form>, axis: impl Axis) -> Result<Tensor> {
-        let axis = axis.number();
-        join("concat", parts.items(), move |parts, dtype| {
-            let (first, axis) = (parts[0].shape()?, axis.among(parts[0].ndim()?)?);
-            let mut total = 0_usize;
-            for shape in parts.iter().map(Tensor::shape) {
-                let shape = shape?;
-                let fits = shape.len() == first.len() && with_axis(shape, axis, 0) == with_axis(first, axis, 0);
-                ensure!(
-                    fits,
-                    Shape,
-                    "shapes {first:?} and {shape:?} cannot be joined along axis {axis}; their other axes must be equal"
-                );
-                total = total.saturating_add(shape[axis]);
-            }
-            let shape = with_axis(first, axis, total);
-            check_shape(&shape)?;
-            let rule = |parts: &[&Tensor], _: &[Tensor]| {
-                let regions = regions(parts, &shape, axis);
-                grad::vjp(move |g| {
-                    regions.clone()?.into_iter().map(|region| g.view(View::Slice(region)).map(Some)).collect()
-                })
-            };
-            let join = |parts: &[&Tensor]| Ok(vec![side_by_side(parts, &shape, axis, dtype)?]);
-            Ok(grad::with_moving_rule(&Vec::from_iter(parts), &join, &rule)?.swap_remove(0))
-        })
-    }
-
-    /// Joins tensors of one shape along a new axis.
-    ///
-    /// ```
-    /// # use latens::{Device, Tensor};
-    /// # let device = Device::auto()?;
-    /// let (a, b) = (Tensor::new([1, 2], &device)?, Tensor::new([3, 4], &device)?);
-    /// assert_eq!(Tensor::stack([a, b], -1)?.to_string(), "[[1 3]\n [2 4]]");
-    /// # latens::Result::<()>::Ok(())
-    /// ```
-    #[track_caller]
-    pub fn stack<Form>(parts: impl Tensors<Form>, axis: impl Axis) -> Result<Tensor> {
-        let axis = axis.number();
-        join("stack", parts.items(), move |parts, _| {
-            let (first, axis) = (parts[0].shape()?, axis.among(parts[0].ndim()? + 1)?);
-            let expand = |part: &Tensor| {
-                ensure!(
-                    part.shape()? == first,
-                    Shape,
-                    "shapes {first:?} and {:?} differ; concat joins unequal parts",
-                    part.shape()?
-                );
-                part.expand_dims(axis)
-            };
-            Tensor::concat(parts.iter().map(expand).collect::<Result<Vec<_>>>()?, axis)
-        })
-    }
-
     /// Surrounds the tensor with `value`. `widths` has the counts before and after, for each axis.
     ///
     /// ```
@@ -170,30 +99,6 @@ impl Tensor {
                 padded = gather(&padded, &index, axis, None)?;
             }
             Ok(padded)
-        })
-    }
-
-    /// Moves the elements along `axes`, by one shift for all or by one for each. Those that leave one end come in at the
-    /// other.
-    #[track_caller]
-    pub fn roll(&self, shifts: impl Shifts, axes: impl Axes) -> Result<Tensor> {
-        let (shifts, axes) = (shifts.distances(), axes.list());
-        op("roll", [self], Ok(self.dtype()), move |[x]| {
-            let axes = axes.among(x.ndim()?)?;
-            ensure!([1, axes.len()].contains(&shifts.len()), Shape, "shifts {shifts:?} do not fit axes {axes:?}");
-            axes.iter().zip(shifts.iter().cycle()).try_fold(x.clone(), |x, (&axis, shift)| {
-                let len = x.shape()?[axis];
-                let moved = shift.rem_euclid(len.max(1) as i128) as usize;
-                if moved == 0 {
-                    return Ok(x);
-                }
-                let rest = len - moved;
-                let roll = |x: &[&Tensor]| {
-                    Ok(vec![Tensor::concat([x[0].narrow(axis, rest, moved)?, x[0].narrow(axis, 0, rest)?], axis)?])
-                };
-                let roll_back = |_: &[&Tensor], _: &[Tensor]| grad::vjp(move |g| Ok(vec![Some(g.roll(rest, axis)?)]));
-                Ok(grad::with_moving_rule(&[&x], &roll, &roll_back)?.swap_remove(0))
-            })
         })
     }
 
@@ -293,72 +198,6 @@ impl Tensor {
         let (own, spread): (Dims, Dims) = pairs.filter(|axis| axis.1 != 1).unzip();
         self.reshaped(&own)?.broadcast_to(spread)?.reshaped(&result)
     }
-}
-
-/// Where each part goes in the whole.
-fn regions(parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Vec<Region>> {
-    let mut end = 0;
-    let next = |part: &&Tensor| {
-        let len = part.shape()?[axis];
-        end += len;
-        Ok(Region::along(shape, axis, end - len, len))
-    };
-    parts.iter().map(next).collect()
-}
-
-fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
-    if let Some(Transform::Batch(batch)) = Transform::innermost(parts.iter().copied()) {
-        let stacks = parts.iter().map(|part| batch.stack(part)).collect::<Result<Vec<_>>>()?;
-        return Ok(batch.mark(side_by_side(&Vec::from_iter(&stacks), &batch.ahead_of(shape), axis + 1, dtype)?));
-    }
-    if let Some(joined) = Tensor::of_partial_sums(parts, shape, |parts| side_by_side(parts, shape, axis, dtype)) {
-        return joined;
-    }
-    let is_narrow = |part: &&Tensor| part.shape().is_ok_and(|shape| (1..=NARROW).contains(&numel(&shape[axis..])));
-    // Equal parts are written by one kernel anyway.
-    let are_equal = parts.iter().all(|part| part.known_shape() == parts[0].known_shape());
-    if numel(shape) >= LARGE && !are_equal && parts.len() <= 4 && parts.iter().all(is_narrow) {
-        return interleave(parts, shape, axis, dtype);
-    }
-    let home = parts.iter().find(|part| part.mesh().is_some()).unwrap_or(&parts[0]);
-    let empty = Source::Empty.over(shape, dtype, *home)?;
-    regions(parts, shape, axis)?
-        .into_iter()
-        .zip(parts)
-        .filter(|(region, _)| numel(&region.shape()) > 0 || numel(shape) == 0)
-        .try_fold(empty, |joined, (region, part)| joined.update_slice(region, part))
-}
-
-/// Joins parts in one pass, by choosing among them for each element of the result.
-fn interleave(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> Result<Tensor> {
-    let along = iota(&with_axis(&[1; MAX_RANK][..shape.len()], axis, shape[axis]), parts[0])?.broadcast_to(shape)?;
-    let (mut joined, mut start) = (None, 0);
-    for part in parts {
-        let len = part.shape()?[axis];
-        let spread = if len == 1 { part.broadcast_to(shape)? } else { gather(part, &(&along - start), axis, None)? }
-            .cast(dtype)?;
-        joined = Some(joined.map_or(Ok(spread.clone()), |before: Tensor| along.lt(start)?.select(before, spread))?);
-        start += len;
-    }
-    joined.ok_or_else(|| err!(Internal, "there were no parts"))
-}
-
-/// The op `name` on one or more parts, whose promoted dtype `body` is given.
-#[track_caller]
-fn join(
-    name: &'static str,
-    parts: impl IntoIterator<Item: AsRef<Tensor>>,
-    body: impl Fn(&[Tensor], DType) -> Result<Tensor> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let parts: Vec<_> = parts.into_iter().collect();
-    let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
-    call(name, || {
-        let dtype = parts.iter().map(|part| part.dtype()).reduce(DType::promote);
-        let dtype = dtype.ok_or_else(|| err!(InvalidArgument, "there must be at least one tensor to join"))?;
-        let [joined] =
-            op_many(name, &parts, Ok([dtype]), move |parts| Ok([crate::complex::partwise(parts, dtype, &body)?]))?;
-        Ok(joined)
-    })
 }
 
 fn padded_shape(shape: &[usize], widths: &[(usize, usize)]) -> Result<Dims> {

@@ -1,6 +1,9 @@
 //! Records a scalar op: promotes its operands and encodes its scalars.
 
+use std::sync::Arc;
+
 use latens_ir::{DType, Error, MapOp, Number, Primitive, Result, Site, ensure, err};
+use latens_runtime::Value;
 
 use super::undefined;
 use crate::args::Argument;
@@ -24,7 +27,7 @@ fn record_at(site: Site, op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
 #[track_caller]
 #[inline]
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
-    let Repr::Plain(value) = &mut tensor.0 else { return false };
+    let Some((value, other)) = under_batches(tensor, other) else { return false };
     let dtype = value.dtype();
     let is_plain =
         |input: &Input| input.tensor().is_none_or(|own| matches!(own.0, Repr::Plain(_))) && !is_crosswise(input);
@@ -33,6 +36,30 @@ pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: boo
         && (op != MapOp::Rem || (is_first && dtype.is_float()))
         && !undefined::needs_check(op, dtype, other)
         && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
+}
+
+/// The plain value of `tensor`, and `other` as it lines up with that, if only `vmap`s have marked the tensor and nobody
+/// else has their marks.
+#[inline(always)]
+fn under_batches<'a, 'b>(mut tensor: &'a mut Tensor, mut other: Argument<'b>) -> Option<(&'a mut Value, Argument<'b>)> {
+    loop {
+        let traced = match &mut tensor.0 {
+            Repr::Plain(value) => return Some((value, other)),
+            Repr::Traced(traced) if traced.mark.is_mapped() => Arc::get_mut(traced)?,
+            _ => return None,
+        };
+        if let Argument::Tensor(operand) = other {
+            let rank = traced.inner.known_shape()?.len();
+            let stack = traced.mark.transform().find(operand).map(|own| &own.inner);
+            // A shared operand must leave the axis of the examples alone.
+            let lines_up = match stack {
+                Some(stack) => stack.known_shape()?.len() == rank,
+                None => operand.known_shape()?.len() < rank,
+            };
+            other = lines_up.then_some(Argument::Tensor(stack.unwrap_or(operand)))?;
+        }
+        tensor = &mut traced.inner;
+    }
 }
 
 /// `argument` as an operand of `op`, if it is of `dtype` or a scalar that fits it.

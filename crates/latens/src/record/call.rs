@@ -106,12 +106,19 @@ fn many<const M: usize>(
 ) -> Result<[Tensor; M]> {
     let name = site.op;
     within(site, || {
-        admit(inputs)?;
+        let is_known = admit(inputs)?;
         let dtypes = dtypes?;
-        complex::admit(name, inputs)?;
-        if inputs.iter().all(|input| input.plain_value().is_some()) && !is_shaped_by_data(inputs) {
-            let results = body(&SmallVec::<[_; 4]>::from_iter(inputs.iter().copied().cloned()))?;
-            return results.iter().try_for_each(Tensor::check).map(|()| results);
+        let is_complex = complex::admit(name, inputs)? || dtypes.iter().any(|dtype| dtype.is_complex());
+        let are_plain = inputs.iter().all(|input| input.plain_value().is_some());
+        if is_known && !is_shaped_by_data(inputs) && (are_plain || !is_complex) {
+            let mut results = body(&SmallVec::<[_; 4]>::from_iter(inputs.iter().copied().cloned()))?;
+            for result in &mut results {
+                result.check()?;
+                if !are_plain {
+                    *result = grad::distinct(result.clone(), inputs)?;
+                }
+            }
+            return Ok(results);
         }
         let results = defer(inputs, &[], &dtypes, move |inputs, _| body(inputs).map(Vec::from))?;
         results.try_into().map_err(|_| err!(Internal, "{name} gave the wrong number of results"))
@@ -121,7 +128,8 @@ fn many<const M: usize>(
 /// Checks that no input has failed and that they can be used together. Returns whether all have shapes,
 /// which it waits for if one is sharded.
 pub fn admit(inputs: &[&Tensor]) -> Result<bool> {
-    if are_ordinary(inputs) {
+    let is_beside_first = |input: &&Tensor| input.lone_value().is_some_and(|_| input.device() == inputs[0].device());
+    if inputs.iter().all(is_beside_first) {
         return Ok(true);
     }
     let mut is_known = true;

@@ -1,10 +1,9 @@
 //! The short path of a common map, which most ops are. It records what the general path would.
 
-use latens_ir::{MapOp, Primitive};
+use latens_ir::MapOp;
 use latens_runtime::Input as Operand;
-use smallvec::smallvec;
 
-use super::{Apply, Input, is_crosswise};
+use super::{Input, is_crosswise};
 use crate::tensor::Repr;
 use crate::traced::Transform;
 use crate::{DType, Result, Tensor, grad};
@@ -38,18 +37,16 @@ pub fn try_map_array<const N: usize>(op: MapOp, compute: DType, inputs: &[Input;
 }
 
 #[inline(never)]
-fn through_marks(op: MapOp, compute: DType, inputs: &[Input]) -> Option<Result<Tensor>> {
+fn through_marks<const N: usize>(op: MapOp, compute: DType, inputs: &[Input; N]) -> Option<Result<Tensor>> {
     let transform = Transform::innermost(inputs.iter().filter_map(|input| input.tensor()))?;
     if matches!(transform, Transform::Batch(batch) if !batch.lines_up(inputs)) {
         return None;
     }
-    let inner = transform.operands(inputs);
-    let apply = Apply::new(Primitive::Map(op), compute);
-    Some(try_map(op, compute, &inner)?.and_then(|result| match transform {
+    let mut inner = *inputs;
+    inner.iter_mut().for_each(|input| *input = input.map(|tensor| transform.below(tensor)));
+    Some(try_map_array(op, compute, &inner)?.and_then(|result| match transform {
         Transform::Batch(batch) => Ok(batch.mark(result)),
-        Transform::Reverse(tape) => {
-            Ok(grad::note_on_tape(tape, &apply, inputs, &inner, smallvec![result])?.swap_remove(0))
-        }
-        Transform::Forward(pass) => Ok(pass.note(&apply, inputs, &inner, smallvec![result]).swap_remove(0)),
+        Transform::Reverse(tape) => grad::note_map(tape, op, inputs, &inner, result),
+        Transform::Forward(pass) => Ok(pass.note_map(op, inputs, &inner, result)),
     }))
 }

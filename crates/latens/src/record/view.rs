@@ -4,8 +4,8 @@ use latens_ir::{Dims, Layout};
 use smallvec::SmallVec;
 
 use super::{Apply, Input, Op};
-use crate::traced::Transform;
-use crate::{Result, Tensor};
+use crate::traced::{Mark, Traced, Transform};
+use crate::{Result, Tensor, grad};
 
 /// Evenly spaced indices along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,8 +16,15 @@ pub struct Span {
 }
 
 /// A span for each axis.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Region(pub SmallVec<[Span; 4]>);
+
+/// A derived one would copy the spans one at a time.
+impl Clone for Region {
+    fn clone(&self) -> Region {
+        Region(SmallVec::from_slice(&self.0))
+    }
+}
 
 #[derive(Clone)]
 pub enum View {
@@ -107,10 +114,21 @@ impl View {
 
 impl Tensor {
     pub(crate) fn view(&self, view: View) -> Result<Tensor> {
-        match self.plain_value() {
-            Some(value) => super::local::view_of(value, &view).map(Tensor::plain),
-            None if self.parts().is_some() => self.map_parts(|part| part.view(view.clone())),
-            None => Apply::of(Op::View(view), self.dtype()).to(&[Input::Tensor(self)]),
+        if let Some(value) = self.plain_value() {
+            return super::local::view_of(value, &view).map(Tensor::plain);
+        }
+        if self.parts().is_some() {
+            return self.map_parts(|part| part.view(view.clone()));
+        }
+        // The short path under a mark. The error of a view that can fail must have the shapes of one example.
+        let is_ordinary = self.lone_value().is_some_and(|(value, _)| !value.is_shaped_by_data());
+        let cannot_fail = matches!(view, View::Permute(_) | View::Reshape(_) | View::Slice(_));
+        match self.outermost().filter(|_| is_ordinary && cannot_fail) {
+            Some(Traced { inner, mark: Mark::Mapped { batch, .. } }) => Ok(batch.mark(batch.view(inner, &view)?)),
+            Some(Traced { inner, mark: Mark::Taped { tape, slot } }) => {
+                grad::note_view(tape, (*slot, self), &view, inner.view(view.clone())?)
+            }
+            _ => Apply::of(Op::View(view), self.dtype()).to(&[Input::Tensor(self)]),
         }
     }
 

@@ -59,18 +59,24 @@ impl<'a> Bindings<'a> {
             (None, _) => unreachable!("only a slot has no storage"),
         };
         for ((step, programs), blocks) in bindings.steps.iter().zip(bindings.programs).zip(&stage.buffers) {
-            bindings.buffers.extend(blocks.iter().map(slice));
-            bindings.offsets.extend(step.offsets.iter().map(|offset| offset.map_or(0, |offset| graph.offset(offset))));
-            bindings.offsets.extend_from_slice(programs.own_offsets());
-            bindings.scalars.extend(step.scalars.iter().map(|source| match *source {
-                ScalarSource::Operand(scalar) => graph.scalar(scalar),
-                ScalarSource::Constant(bits) => bits,
-            }));
-            let status = |&check| frame.window.check(check).status().expect("a check that is planned is armed");
-            bindings.statuses.extend(step.checks.iter().map(status));
-            bindings
-                .updates
-                .extend(step.base_copy.as_ref().map(|copy| [&blocks[copy.base], &blocks[blocks.len() - 1]].map(slice)));
+            // Each list gets a few items, and `extend` takes longer to start than to add them.
+            blocks.iter().for_each(|block| bindings.buffers.push(slice(block)));
+            for offset in &step.offsets {
+                bindings.offsets.push(offset.map_or(0, |offset| graph.offset(offset)));
+            }
+            programs.own_offsets().iter().for_each(|&offset| bindings.offsets.push(offset));
+            for source in &step.scalars {
+                bindings.scalars.push(match *source {
+                    ScalarSource::Operand(scalar) => graph.scalar(scalar),
+                    ScalarSource::Constant(bits) => bits,
+                });
+            }
+            for &check in &step.checks {
+                bindings.statuses.push(frame.window.check(check).status().expect("a check that is planned is armed"));
+            }
+            if let Some(copy) = &step.base_copy {
+                bindings.updates.push([&blocks[copy.base], &blocks[blocks.len() - 1]].map(slice));
+            }
         }
         Ok(bindings)
     }
@@ -126,6 +132,7 @@ impl<'a> Bindings<'a> {
                 let arguments = Arguments { buffers: pair, offsets: &programs.copy_offsets, ..Arguments::default() };
                 let waits = std::mem::take(&mut waits);
                 launches.push(Launch { program: Some(copy), arguments, stream, waits, signal: None });
+                step_of.push(at);
             }
             let arguments = Arguments {
                 buffers: take(&mut buffers, self.stage.buffers[at].len()),
@@ -135,7 +142,7 @@ impl<'a> Bindings<'a> {
                 workspace: self.workspaces[stream],
             };
             launches.push(Launch { program, arguments, stream, waits, signal });
-            step_of.resize(launches.len(), at);
+            step_of.push(at);
         }
         (launches, step_of)
     }

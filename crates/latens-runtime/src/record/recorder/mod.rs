@@ -1,5 +1,7 @@
 //! A device's open window. An op that repeats an earlier one is not recorded again, but gets the same value.
 
+mod join;
+
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,18 +14,19 @@ use latens_ir::{DType, Dims, Layout, MapOp, Primitive, Site};
 use latens_plan::{Demand, NewOp, OpKind, Operand, ValueId};
 use smallvec::SmallVec;
 
-use super::cuts::{Cuts, Entry, Line};
-use super::deferred::Deferred;
-use super::device::Shared;
-use super::exchange::Exchange;
-use super::history::History;
-use super::job::{Job, MemoryPolicy, Submission, SyncReply};
-use super::pressure::Pressure;
-use super::readback::Read;
-use super::recent::{Recent, is_worth_remembering};
-use super::transfer::{Target, Transfer};
-use crate::call;
-use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, Residence, SpareNodes, Window};
+use self::join::Rotation;
+use crate::record::cuts::{Cuts, Entry, Line};
+use crate::record::deferred::Deferred;
+use crate::record::device::Shared;
+use crate::record::exchange::Exchange;
+use crate::record::history::History;
+use crate::record::job::{Job, MemoryPolicy, Submission, SyncReply};
+use crate::record::pressure::Pressure;
+use crate::record::readback::Read;
+use crate::record::recent::{Recent, is_worth_remembering};
+use crate::record::transfer::{Target, Transfer};
+use crate::call::{self, NextOp};
+use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, SpareNodes, Window};
 use crate::trace::{self, Label};
 
 /// Even an empty window takes memory in the queue: as much as this many ops.
@@ -63,6 +66,8 @@ pub struct Recorder {
     spare_nodes: SpareNodes,
     /// The dtype and the elements of the latest map, and its entry.
     last_map: ((DType, usize), Entry),
+    /// The indices of the open window's latest rolls.
+    rotations: Vec<Rotation>,
     /// When and where the open window began, if there is a trace.
     began: Option<(Instant, &'static Location<'static>)>,
     pub recorded: u64,
@@ -82,6 +87,7 @@ impl Recorder {
             history: History::default(),
             spare_nodes: SpareNodes::default(),
             last_map: ((DType::Bool, 0), Entry::default()),
+            rotations: Vec::new(),
             began: None,
             recorded: 0,
         }
@@ -153,10 +159,13 @@ impl Recorder {
         let dtype = op.result_dtype(compute);
         let operands = self.resolve_array(operands, site);
         let new = NewOp { compute, ..NewOp::new(OpKind::Primitive(primitive), dtype, shape, &operands) };
-        let before = self.open.window.len();
-        let value = self.number(new, site);
-        let handle = self.handle(value, shape, dtype);
-        let entry = if value.index() >= before { self.map_entry(compute, shape) } else { Entry::default() };
+        let (handle, entry) = match self.open.window.graph.find_repeat(&new) {
+            Some(value) => (self.handle(value, shape, dtype), Entry::default()),
+            None => {
+                let value = self.open.window.push_inlined(new, site);
+                (self.first_handle(value, shape, dtype), self.map_entry(compute, shape))
+            }
+        };
         self.end_entry(entry);
         handle
     }
@@ -165,9 +174,9 @@ impl Recorder {
     /// this window makes it. The old value is then just a step on the way.
     #[inline]
     pub fn map_over(&mut self, node: &Arc<Node>, op: MapOp, operands: &[NodeOperand; 2]) -> bool {
-        let (site, starts_call) = call::next_op();
+        let NextOp { site, line } = call::next_op();
         // The window must not close before the node has moved.
-        let stays_open = !(starts_call && self.cuts.closes_before(line(site)));
+        let stays_open = !line.is_some_and(|line| self.cuts.closes_before(line));
         let Some(old) = self.open.window.made_here(node).filter(|_| stays_open && node.is_unshared()) else {
             return false;
         };
@@ -177,8 +186,8 @@ impl Recorder {
         if self.open.window.graph.find_repeat(&new).is_some() {
             return false;
         }
-        self.begin_entry_of(site, starts_call);
-        let new = self.open.window.push(new, site);
+        self.begin_entry_of(site, line);
+        let new = self.open.window.push_inlined(new, site);
         self.open.window.nodes.swap(old.index(), new.index());
         node.origin.store(new.index() as u16, Relaxed);
         let entry = self.map_entry(node.dtype, &node.shape);
@@ -286,17 +295,21 @@ impl Recorder {
         resolved
     }
 
-    #[inline]
+    #[inline(always)]
     fn value_of(&mut self, node: &Arc<Node>, site: Site) -> ValueId {
         node.mark_used();
-        let window = &mut self.open.window;
-        let hint =
-            || Some(ValueId::new(node.last_input.load(Relaxed).into())).filter(|&value| window.is_at(node, value));
-        window.made_here(node).or_else(hint).unwrap_or_else(|| {
-            let value = window.push_input(Hold::to(node), site);
-            node.last_input.store(value.index() as u16, Relaxed);
-            value
-        })
+        let origin = ValueId::new(node.origin.load(Relaxed).into());
+        if self.open.window.is_at(node, origin) { origin } else { self.input_for(node, site) }
+    }
+
+    fn input_for(&mut self, node: &Arc<Node>, site: Site) -> ValueId {
+        let hint = ValueId::new(node.last_input.load(Relaxed).into());
+        if self.open.window.is_at(node, hint) {
+            return hint;
+        }
+        let value = self.open.window.push_input(Hold::to(node), site);
+        node.last_input.store(value.index() as u16, Relaxed);
+        value
     }
 
     /// The value of an op, which is appended unless it is a repeat.
@@ -311,7 +324,8 @@ impl Recorder {
         let operands = self.resolve(&guard.operands, site);
         let check = NewOp::new(OpKind::Check, DType::Bool, guard.shape, &operands);
         let window = &mut self.open.window;
-        let same_check = window.graph.find_repeat(&check).filter(|&other| line(window.site(other)) == line(site));
+        let is_same_line = |&other: &ValueId| std::ptr::eq(window.site(other).location, site.location);
+        let same_check = window.graph.find_repeat(&check).filter(is_same_line);
         same_check.and_then(|other| window.graph.find_repeat(&NewOp { guard: Some(other), ..op })).unwrap_or_else(
             || {
                 let check = window.push(check, site);
@@ -323,15 +337,16 @@ impl Recorder {
 
     #[inline]
     fn handle(&mut self, value: ValueId, shape: &[usize], dtype: DType) -> Handle {
-        let slot = &mut self.open.window.nodes[value.index()];
-        if let Some(node) = slot {
-            node.mark_used();
-            return Handle::to(node);
-        }
-        let mut node = Node::new(Dims::from_slice(shape), dtype, Residence::Recorded);
-        *node.origin.get_mut() = value.index() as u16;
-        let (handle, hold) = self.spare_nodes.share(node);
-        *slot = Some(hold);
+        let Some(node) = self.open.window.node(value) else { return self.first_handle(value, shape, dtype) };
+        node.mark_used();
+        Handle::to(node)
+    }
+
+    /// Makes the node of `value`.
+    #[inline(always)]
+    fn first_handle(&mut self, value: ValueId, shape: &[usize], dtype: DType) -> Handle {
+        let (handle, hold) = self.spare_nodes.share(shape, dtype, value.index() as u16);
+        self.open.window.nodes[value.index()] = Some(hold);
         handle
     }
 
@@ -360,16 +375,17 @@ impl Recorder {
 
     #[inline]
     fn begin_entry(&mut self) -> Site {
-        let (site, starts_call) = call::next_op();
-        self.begin_entry_of(site, starts_call);
+        let NextOp { site, line } = call::next_op();
+        self.begin_entry_of(site, line);
         site
     }
 
+    /// An entry that starts a call has its `line`.
     #[inline]
-    fn begin_entry_of(&mut self, site: Site, starts_call: bool) {
-        if starts_call {
+    fn begin_entry_of(&mut self, site: Site, line: Option<Line>) {
+        if let Some(line) = line {
             call::note_op();
-            if self.cuts.begin_call(line(site)) && self.entries > 0 {
+            if self.cuts.begin_call(line) && self.entries > 0 {
                 self.cut();
             }
         }
@@ -408,6 +424,7 @@ impl Recorder {
     fn take_window(&mut self) -> Submission {
         let entries = std::mem::take(&mut self.entries);
         let upload_bytes = std::mem::take(&mut self.upload_bytes);
+        self.rotations.clear();
         if let Some((start, location)) = self.began.take() {
             let track = format!("{}{}", self.shared.name, if self.pressure.is_none() { " deferred" } else { "" });
             trace::recorded(&track, start, Label::new("record", format!("record {entries} ops from {location}")));
@@ -419,11 +436,6 @@ impl Recorder {
             self.pressure.as_ref().map(|pressure| pressure.charge(entries + EMPTY_WINDOW_OPS, upload_bytes));
         closed
     }
-}
-
-#[inline]
-fn line(site: Site) -> Line {
-    std::ptr::from_ref(site.location).addr()
 }
 
 #[inline]
