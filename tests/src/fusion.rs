@@ -4,6 +4,7 @@ mod assemblies;
 mod layouts;
 mod long_rows;
 mod moves;
+mod rolls;
 mod science;
 mod siblings;
 mod side_by_side;

@@ -161,7 +161,8 @@ pub unsafe fn gather_columns<T: Copy>(
         let has_stretches = offsets[..width].chunk_by(are_neighbours).count() * MIN_STRETCH <= width;
         walk.for_each_block(base, first, len, |done, Block { first: run, runs, apart }| {
             let offsets = &offsets[(first + done) % width..][..run.len];
-            let row = |number: usize| (source.offset(run.start + number as isize * apart), out.add(done + number * run.len));
+            let row =
+                |number: usize| (source.offset(run.start + number as isize * apart), out.add(done + number * run.len));
             if !has_stretches {
                 for (from, to) in (0..runs).map(row) {
                     offsets.iter().enumerate().for_each(|(at, &offset)| to.add(at).write(from.offset(offset).read()));

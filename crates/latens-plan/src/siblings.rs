@@ -62,7 +62,8 @@ impl Siblings<'_> {
         if !group.borrowed.is_empty() || !group.members.iter().all(is_small_map) {
             return None;
         }
-        let at = (placed.len().saturating_sub(LOOKBACK)..placed.len()).rfind(|&at| self.holds_back(&placed[at], group))?;
+        let at =
+            (placed.len().saturating_sub(LOOKBACK)..placed.len()).rfind(|&at| self.holds_back(&placed[at], group))?;
         let producer = &placed[at];
         let is_alike = producer.domain.count(Level::Element) == group.domain.count(Level::Element);
         let both = (is_alike && producer.borrowed.is_empty()).then(|| self.merged(producer, group))??;

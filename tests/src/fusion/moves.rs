@@ -1,6 +1,6 @@
 //! Kernels whose elements are picked, transposed or in short runs, against loops on the host.
 
-use latens::{DType, Result, Tensor, s};
+use latens::{DType, ErrorKind, Result, Tensor, s};
 
 use crate::support::*;
 
@@ -24,6 +24,26 @@ fn rows_of_any_width_are_picked_by_indices_of_any_dtype() -> Result<()> {
             assert_eq!(picked.to_vec::<i32>()?, Vec::from_iter(picks.iter().flat_map(row)), "{dtype} {width}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn the_same_columns_are_picked_from_many_rows() -> Result<()> {
+    const ROWS: i32 = 300;
+    const COLUMNS: i32 = 150;
+    let device = device();
+    let table = positions(&[ROWS as usize, COLUMNS as usize], &device)?;
+    // Neighbours, a short stretch of them, and scattered columns, some counted from the end.
+    for (count, step) in [(100, 1), (3, 1), (128, 37), (129, 37), (7, -11)] {
+        let picks = Vec::from_iter((0..count).map(|at| (at * step + 80) % (2 * COLUMNS) - COLUMNS));
+        let row = |row: i32| picks.iter().map(move |pick| row * COLUMNS + pick.rem_euclid(COLUMNS));
+        for dtype in [DType::I32, DType::I64] {
+            let index = Tensor::new(picks.clone(), &device)?.cast(dtype)?;
+            index.wait()?;
+            assert!(table.take(&index, 1)?.to_vec::<i32>()?.into_iter().eq((0..ROWS).flat_map(row)), "{count} {dtype}");
+        }
+    }
+    fails(table.take(&Tensor::new([0, COLUMNS], &device)?, 1).and_then(|x| x.wait()), ErrorKind::Index, &["150"]);
     Ok(())
 }
 

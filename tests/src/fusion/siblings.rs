@@ -1,4 +1,4 @@
-//! Kernels that need nothing from each other, but load the same large operands.
+//! Kernels that are merged after fusion: siblings, which load the same large operands, and epilogues.
 
 use latens::{Complex32, DType, Device, ErrorKind, Result, Tensor};
 
@@ -62,5 +62,22 @@ fn a_failed_check_spares_the_sibling() -> Result<()> {
     let (picked, doubled) = (table.take(&index, 0)?, &index * 2);
     assert!(doubled.to_vec::<i32>()?.into_iter().eq(host.iter().map(|&x| 2 * x as i32)));
     fails(picked.to_vec::<i32>(), ErrorKind::Index, &["take"]);
+    Ok(())
+}
+
+#[test]
+fn a_small_map_joins_the_kernel_that_a_gather_has_ended() -> Result<()> {
+    let device = device();
+    let host = Vec::from_iter(0..2000);
+    let x = Tensor::new(host.clone(), &device)?;
+    let program = || {
+        let y = x.reshape([50, 40])? + 1;
+        let first = y.roll(1, 1)?;
+        Ok(first + (&y * &y).roll(2, 1)?)
+    };
+    // Both maps, the indices of the rolls, and the sum.
+    assert_eq!(launches(&device, program)?, 3);
+    let rolled = |at: i32, shift: i32| at / 40 * 40 + (at + 40 - shift) % 40 + 1;
+    assert!(program()?.to_vec::<i32>()?.into_iter().eq(host.iter().map(|&at| rolled(at, 1) + rolled(at, 2).pow(2))));
     Ok(())
 }

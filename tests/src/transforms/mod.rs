@@ -1,5 +1,6 @@
 //! `vjp`, `jvp`, `vmap`, `jacobian`, `hessian` and `custom_grad`.
 
+mod moves;
 mod params;
 mod programs;
 

@@ -337,7 +337,8 @@ impl Sizes {
 
     fn view_id(&mut self, Layout { shape, strides, .. }: &Layout) -> ViewId {
         let known = self.views.get_index_of(&ViewKey(shape, strides));
-        let new = || self.views.insert_full(View { shape: Dims::from_slice(shape), strides: Strides::from_slice(strides) }).0;
+        let new =
+            || self.views.insert_full(View { shape: Dims::from_slice(shape), strides: Strides::from_slice(strides) }).0;
         ViewId::new(known.unwrap_or_else(new))
     }
 }

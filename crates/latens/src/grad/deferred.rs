@@ -9,8 +9,8 @@ use std::sync::Arc;
 use latens_runtime::HostArray;
 
 use super::cotangent::Gradient;
-use super::support::{Support, mask_of};
 use super::recording::Rule;
+use super::support::{Support, mask_of};
 use super::tape::{Session, Tape};
 use crate::batch::{self, unmapped};
 use crate::record::{Body, is_shaped_by_data};

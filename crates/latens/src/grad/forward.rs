@@ -76,8 +76,8 @@ impl Forward {
     }
 
     fn mark_all(self: &Arc<Self>, results: Vec<Tensor>, tangents: Result<Tangents>) -> Vec<Tensor> {
-        let tangents = tangents
-            .unwrap_or_else(|error| results.iter().map(|result| Some(failed(result, error.clone()))).collect());
+        let tangents =
+            tangents.unwrap_or_else(|error| results.iter().map(|result| Some(failed(result, error.clone()))).collect());
         results.into_iter().zip(tangents).map(|(result, tangent)| self.mark(result, tangent)).collect()
     }
 

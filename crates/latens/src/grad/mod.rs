@@ -26,10 +26,10 @@ pub(crate) use self::own_rule::{
     Rule, Vjp, attach, attach_elementwise, distinct, keeping, link, moving, vjp, with_elementwise_formula,
     with_formula, with_moving_rule, with_rule, without_rule,
 };
+pub(crate) use self::recording::Recording;
 pub(crate) use self::reverse::{note_map, note_moves, note_view, record_on_tape};
 pub(crate) use self::support::Reach;
 pub(crate) use self::tape::{Session, Tape};
-pub(crate) use self::recording::Recording;
 use crate::{Error, Result, Tensor};
 
 impl Tensor {

@@ -114,7 +114,9 @@ pub fn view_vjp(view: View, shape: Dims) -> OperandVjp {
         View::Permute(order) => rule([], move |g, []| g.view(View::Permute(inverse(&order)))),
         View::Slice(region) => OperandVjp::new(move |g| Ok(Cotangent::Part(Box::new(region.clone()), g.clone()))),
         View::Diagonal(first, second) => rule([], move |g, []| diagonal(g, &shape, first, second)),
-        View::Windows { axis, step, .. } => rule([], move |g, []| super::windows::overlap_add(g, axis, shape[axis], step)),
+        View::Windows { axis, step, .. } => {
+            rule([], move |g, []| super::windows::overlap_add(g, axis, shape[axis], step))
+        }
     }
 }
 

@@ -38,7 +38,8 @@ impl Tensor {
             let mut total = 0_usize;
             for shape in parts.iter().map(Tensor::shape) {
                 let shape = shape?;
-                let fits = shape.len() == first.len() && (0..shape.len()).all(|at| at == axis || shape[at] == first[at]);
+                let fits =
+                    shape.len() == first.len() && (0..shape.len()).all(|at| at == axis || shape[at] == first[at]);
                 ensure!(
                     fits,
                     Shape,
@@ -105,9 +106,9 @@ pub fn joined(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> 
             Ok(pass.mark_linear(result, tangents.and_then(|tangents| Tensor::concat(tangents, axis))))
         }
         Transform::Reverse(tape) => {
-            let rules = regions(parts, shape, axis)?.into_iter().map(|region| {
-                move |g: &Tensor| g.view(View::Slice(region.clone()))
-            });
+            let rules = regions(parts, shape, axis)?
+                .into_iter()
+                .map(|region| move |g: &Tensor| g.view(View::Slice(region.clone())));
             grad::note_moves(tape, parts.iter().copied().zip(rules), of_inner()?)
         }
     }

@@ -24,7 +24,8 @@ impl Recorder {
     /// A part comes with its length along the axis, which is not 0.
     pub fn join(&mut self, dtype: DType, shape: &[usize], axis: usize, parts: &[(NodeOperand, usize)]) -> Handle {
         let site = self.begin_entry();
-        let mut joined = self.open.window.push(NewOp::new(OpKind::Primitive(Primitive::Empty), dtype, shape, &[]), site);
+        let mut joined =
+            self.open.window.push(NewOp::new(OpKind::Primitive(Primitive::Empty), dtype, shape, &[]), site);
         let mut entry = Entry::default();
         let mut region = Layout::contiguous(shape);
         let update = Primitive::UpdateSlice;

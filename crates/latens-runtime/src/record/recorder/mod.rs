@@ -15,6 +15,8 @@ use latens_plan::{Demand, NewOp, OpKind, Operand, ValueId};
 use smallvec::SmallVec;
 
 use self::join::Rotation;
+use crate::call::{self, NextOp};
+use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, SpareNodes, Window};
 use crate::record::cuts::{Cuts, Entry, Line};
 use crate::record::deferred::Deferred;
 use crate::record::device::Shared;
@@ -25,8 +27,6 @@ use crate::record::pressure::Pressure;
 use crate::record::readback::Read;
 use crate::record::recent::{Recent, is_worth_remembering};
 use crate::record::transfer::{Target, Transfer};
-use crate::call::{self, NextOp};
-use crate::graph::{Check, Describe, Handle, Hold, Node, NodeOperand, SpareNodes, Window};
 use crate::trace::{self, Label};
 
 /// Even an empty window takes memory in the queue: as much as this many ops.
