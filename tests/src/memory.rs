@@ -181,6 +181,26 @@ fn long_sweeps_back_along_a_chain_recompute_each_link_about_once() -> Result<()>
 }
 
 #[test]
+fn long_gradients_of_loops_whose_state_is_not_saved_recompute_each_step_a_few_times() -> Result<()> {
+    const STEPS: u64 = 1500;
+    const LEN: usize = 2048;
+    const LIMIT: u64 = 60 * 8 * LEN as u64;
+    // Only the rolls are saved for the backward pass.
+    let step = |x: Tensor, _| Result::<_>::Ok(0.001 * x.roll(1, 0)?.sin()? + 0.999 * x);
+    let slope = |x: &Tensor| latens::grad(x, |x| (0..STEPS).try_fold(x.clone(), step)?.square()?.sum(..));
+    let expected = bits(&slope(&noise(&[LEN], DType::F64, 0, &device())?)?)?;
+    for device in [AsyncLevel::Checked, AsyncLevel::Deferred].map(dropping) {
+        device.set_memory_limit(Some(LIMIT));
+        assert!(bits(&slope(&noise(&[LEN], DType::F64, 0, &device)?)?)? == expected);
+        device.sync()?;
+        let stats = device.stats();
+        // Going back to the start at each miss would take at least STEPS² / 120.
+        assert!(stats.recomputes <= 8 * STEPS && stats.peak_bytes <= LIMIT && stats.bytes_in_use == 0, "{stats:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn layers_under_a_limit_give_the_free_runs_bits() -> Result<()> {
     let run = |device: &Device| {
         let (x, w) = (noise(&[512, 64], DType::F32, 0, device)?, noise(&[64, 64], DType::F32, 1, device)? / 5);

@@ -27,7 +27,9 @@ pub struct Lineage {
     pub is_widened: bool,
     /// While it is wanted and not in memory, what it is to be made from.
     sources: Vec<Weak<Node>>,
-    /// How many have it among their `sources`. It can be evicted or dropped, but is not freed for want of handles.
+    /// While it is wanted, what it and the nodes after it are to be made from, whenever they are evicted.
+    checkpoints: Vec<Weak<Node>>,
+    /// How many have it in either list. It can be evicted or dropped, but is not freed for want of handles.
     keepers: u32,
 }
 
@@ -84,12 +86,17 @@ impl State {
 
     /// Whether it was fused away, with nobody wanting it for itself.
     pub fn is_intermediate(&self) -> bool {
-        !self.was_written() && self.lineage.as_ref().is_none_or(|lineage| lineage.sources.is_empty())
+        !self.was_written() && !self.is_kept() && self.lineage.as_ref().is_none_or(|lineage| lineage.sources.is_empty())
     }
 
     /// The result must go to [`release_sources`], once this is unlocked.
     pub fn take_sources(&mut self) -> Vec<Weak<Node>> {
         self.lineage.as_mut().map(|lineage| std::mem::take(&mut lineage.sources)).unwrap_or_default()
+    }
+
+    /// The same for its checkpoints.
+    pub fn take_checkpoints(&mut self) -> Vec<Weak<Node>> {
+        self.lineage.as_mut().map(|lineage| std::mem::take(&mut lineage.checkpoints)).unwrap_or_default()
     }
 }
 
@@ -135,9 +142,16 @@ impl Node {
         self.state.lock().lineage().sources.extend(sources.iter().map(Arc::downgrade));
         self.free_if_unwanted();
     }
+
+    /// Keeps `checkpoint` for as long as it has a handle or a hold itself.
+    pub fn keep_checkpoint(self: &Arc<Self>, checkpoint: &Arc<Node>) {
+        checkpoint.state.lock().lineage().keepers += 1;
+        self.state.lock().lineage().checkpoints.push(Arc::downgrade(checkpoint));
+        self.free_if_unwanted();
+    }
 }
 
-/// Undoes [`Node::keep`].
+/// Undoes [`Node::keep`] or [`Node::keep_checkpoint`].
 pub fn release_sources(mut sources: Vec<Weak<Node>>) {
     while let Some(source) = sources.pop() {
         if let Some(source) = source.upgrade() {
@@ -184,6 +198,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         let Some(lineage) = &mut self.state.get_mut().lineage else { return };
         release_sources(std::mem::take(&mut lineage.sources));
+        release_sources(std::mem::take(&mut lineage.checkpoints));
         let mut recipes = SmallVec::<[Recipe; 2]>::from_iter(lineage.recipe.take());
         while let Some(recipe) = recipes.pop() {
             for operand in Arc::into_inner(recipe.op).into_iter().flat_map(|op| op.operands) {

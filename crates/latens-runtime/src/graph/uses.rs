@@ -106,14 +106,15 @@ impl Node {
         release_sources(self.free_own_if_unwanted());
     }
 
-    /// Returns the sources that it no longer needs. Storage that cannot be made again is left to the worker.
+    /// Returns the sources and checkpoints that it no longer needs. Storage that cannot be made again is left to the worker.
     pub(super) fn free_own_if_unwanted(self: &Arc<Self>) -> Vec<std::sync::Weak<Node>> {
         let mut state = self.state.lock();
         let uses = self.uses();
         let is_unwanted = uses.holds() == 0 && (uses.is_dropped() || (uses.is_abandoned() && !state.is_kept()));
         let can_be_made_again = state.recipe().is_some() || self.known.is_some();
+        let mut unneeded = if uses.is_abandoned() { state.take_checkpoints() } else { Vec::new() };
         match state.storage() {
-            None if is_unwanted => return state.take_sources(),
+            None if is_unwanted => unneeded.append(&mut state.take_sources()),
             None => {}
             Some(_) if uses.holds() > 0 => {}
             Some(_) if can_be_made_again && is_unwanted => state.residence = Residence::Absent,
@@ -124,7 +125,7 @@ impl Node {
             // It cannot be dropped, so the request lapses.
             Some(_) => self.mark_used(),
         }
-        Vec::new()
+        unneeded
     }
 }
 

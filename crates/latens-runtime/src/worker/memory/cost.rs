@@ -16,8 +16,15 @@ fn own_time(node: &Node) -> Nanos {
     node.state.lock().recipe().map_or(0.0, |recipe| recipe.op.time)
 }
 
-/// The time to recompute a node: that of its recipe, and of the missing ancestors that `counts`.
-pub fn rebuild_time(node: &Arc<Node>, enough: Nanos, counts: impl Fn(&Node) -> bool) -> Nanos {
+/// What it takes to recompute a node.
+pub struct Rebuild {
+    pub time: Nanos,
+    /// Whether it has more missing ancestors than are counted, so that nothing bounds the time.
+    pub is_remote: bool,
+}
+
+/// Counts the node's recipe, and those of the missing ancestors that `counts`.
+pub fn rebuild(node: &Arc<Node>, enough: Nanos, counts: impl Fn(&Node) -> bool) -> Rebuild {
     let mut total = own_time(node);
     let mut seen = HashSet::default();
     let mut stack = vec![node.clone()];
@@ -29,18 +36,7 @@ pub fn rebuild_time(node: &Arc<Node>, enough: Nanos, counts: impl Fn(&Node) -> b
             }
         }
     }
-    total
-}
-
-/// Whether a node has more missing ancestors than are counted, so that nothing bounds the time to recompute it.
-pub fn is_remote(node: &Arc<Node>) -> bool {
-    let mut seen = HashSet::default();
-    let mut stack = vec![node.clone()];
-    while let Some(node) = stack.pop().filter(|_| seen.len() < NEIGHBOURS) {
-        let inputs = node.recipe_inputs().into_iter();
-        stack.extend(inputs.filter(|input| !input.is_resident() && seen.insert(Arc::as_ptr(input))));
-    }
-    seen.len() >= NEIGHBOURS
+    Rebuild { time: total, is_remote: seen.len() >= NEIGHBOURS }
 }
 
 /// The nearest ancestors of a node that are in memory.

@@ -15,7 +15,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::cost::{dependents_time, is_remote, rebuild_time};
+use super::cost::{Rebuild, dependents_time, rebuild};
 use super::next_uses::Forecast;
 use crate::graph::{Node, State, Storage, release_sources};
 
@@ -29,6 +29,9 @@ const SCANNED: usize = 512;
 const SCORED: usize = 128;
 /// A candidate is scored up to this many times the best so far, so that the bound stays of use for a while.
 const HEADROOM: f64 = 4.0;
+/// The score of a tensor whose history is out of sight is a guess, and takes long. Only a rival that may be this many
+/// times cheaper is worth scoring.
+const REMOTE_SLACK: f64 = 2.0;
 /// A tensor is costly if it scores this many times what the last victims did. An optimiser's state is: it has whole
 /// steps of training behind it.
 const COSTLY_RATIO: f64 = 16.0;
@@ -188,7 +191,8 @@ impl Evictable {
             self.usual_bytes = 0.0;
             self.cheapest(f64::INFINITY, forecast)
         })?;
-        if forecast.can_shrink && self.candidates[at].node.upgrade().is_some_and(|node| is_remote(&node)) {
+        let is_remote = |node| rebuild(&node, f64::INFINITY, |_| true).is_remote;
+        if forecast.can_shrink && self.candidates[at].node.upgrade().is_some_and(is_remote) {
             return None;
         }
         let victim = self.candidates.swap_remove(at);
@@ -238,10 +242,10 @@ impl Evictable {
             }
         }
         looks.sort_unstable_by(|a, b| a.bound.total_cmp(&b.bound).then(a.at.cmp(&b.at)));
-        let mut best = None;
+        let (mut best, mut slack) = (None, 1.0);
         for (scored, Look { at, bound, next_use, is_passed }) in looks.drain(..).enumerate() {
             let least = best.map_or(bar, |(score, _)| score);
-            if bound >= least || (scored >= SCORED && best.is_some() && bar.is_finite()) {
+            if slack * bound >= least || (scored >= SCORED && best.is_some() && bar.is_finite()) {
                 break;
             }
             let candidate = &mut self.candidates[at];
@@ -250,18 +254,20 @@ impl Evictable {
             let weight = 1.0 + URGENCY / (next_use.unwrap_or(forecast.horizon() + staleness) + 1) as f64;
             // A bound that has been outgrown is raised the further, so a costly tensor is scored seldom.
             let enough = candidate.bytes * HEADROOM * least.max(HEADROOM * bound);
-            let rate = if is_passed {
-                let time = rebuild_time(&node, enough * SWEPT_DISCOUNT, |input| !input.uses().has_handles());
+            let (rate, is_remote) = if is_passed {
+                let Rebuild { time, is_remote } =
+                    rebuild(&node, enough * SWEPT_DISCOUNT, |input| !input.uses().has_handles());
                 candidate.swept_rate = time / SWEPT_DISCOUNT / candidate.bytes;
-                candidate.swept_rate
+                (candidate.swept_rate, is_remote)
             } else {
-                let own = rebuild_time(&node, enough, |_| true);
+                let Rebuild { time: own, is_remote } = rebuild(&node, enough, |_| true);
                 let time = own + if own <= enough { dependents_time(&node, enough - own) } else { 0.0 };
                 candidate.rate = time / candidate.bytes;
-                candidate.rate
+                (candidate.rate, is_remote)
             };
             if rate * weight < least {
                 best = Some((rate * weight, at));
+                slack = if is_remote { REMOTE_SLACK } else { 1.0 };
             }
         }
         self.looks = looks;

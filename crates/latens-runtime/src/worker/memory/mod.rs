@@ -2,6 +2,7 @@
 //!
 //! It decides, and never runs anything. What has to be recomputed comes back as windows, for the executor.
 
+mod checkpoints;
 mod cost;
 mod evict;
 mod next_uses;

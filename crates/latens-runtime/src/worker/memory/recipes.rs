@@ -8,6 +8,7 @@ use latens_plan::{Demand, OpKind, Operand, Plan, Unwritten, ValueId};
 use smallvec::SmallVec;
 
 use super::MemoryManager;
+use super::checkpoints::keep_checkpoints;
 use crate::graph::{Missing, Node, Recipe, RecipeOp, Residence, Splices, Window, missing_ancestors};
 
 /// The most recipes in one window.
@@ -108,6 +109,9 @@ impl MemoryManager {
     #[allow(clippy::vec_box, reason = "each window is passed on in its box")]
     pub fn rebuild(&mut self, target: &Arc<Node>) -> Vec<Box<Window>> {
         let missing = missing_ancestors(target, usize::MAX, |_| true).unwrap_or_default();
+        if self.policy.evicts() {
+            keep_checkpoints(&missing);
+        }
         let demand = |item: &Missing| {
             let is_target = Arc::ptr_eq(&item.node, target);
             let demand = self.demand(item, is_target);
