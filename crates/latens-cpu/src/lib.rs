@@ -44,7 +44,7 @@ mod widening;
 use std::sync::Arc;
 use std::time::Instant;
 
-use latens_ir::backend::{Backend, Batch, Download, Fence, Program, Ran, Status, Stopped};
+use latens_ir::backend::{Backend, Batch, Download, Fence, Passed, Program, Ran, Status, Stopped};
 use latens_ir::cost::Properties;
 use latens_ir::footprint::Footprint;
 use latens_ir::memory::{DeviceSlice, HostSource, Memory};
@@ -134,14 +134,6 @@ fn compile(task: &Task) -> Result<Box<dyn Program>> {
             }
         },
     })
-}
-
-struct Passed;
-
-impl Fence for Passed {
-    fn is_done(&self) -> Result<bool> {
-        Ok(true)
-    }
 }
 
 /// Bytes that their reader keeps alive and unchanged.

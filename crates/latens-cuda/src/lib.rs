@@ -37,7 +37,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use latens_ir::Result;
-use latens_ir::backend::{Backend, Batch, Download, Fence, Program, Ran, Status, Stopped, Upcoming};
+use latens_ir::backend::{Backend, Batch, Download, Fence, Passed, Program, Ran, Status, Stopped, Upcoming};
 use latens_ir::cost::Properties;
 use latens_ir::kernel::Bundle;
 use latens_ir::memory::{DeviceSlice, HostSource, Memory};
@@ -116,8 +116,9 @@ impl Backend for Cuda {
         unsafe { self.transfers.download(&self.main, bytes) }
     }
 
+    /// Even on an idle stream, an event takes a round trip to the GPU.
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {
-        Ok(Arc::new(Event::after(&self.main)?))
+        Ok(if self.main.is_idle()? { Arc::new(Passed) } else { Arc::new(Event::after(&self.main)?) })
     }
 
     fn status(&mut self) -> Result<Arc<dyn Status>> {

@@ -167,6 +167,15 @@ pub trait Fence: Send + Sync {
     fn is_done(&self) -> Result<bool>;
 }
 
+/// The fence of a device that has no work left.
+pub struct Passed;
+
+impl Fence for Passed {
+    fn is_done(&self) -> Result<bool> {
+        Ok(true)
+    }
+}
+
 /// A point in a stream, whose time is taken.
 pub trait Stamp: Send {
     /// The stream's name.

@@ -75,8 +75,8 @@ fn a_small_map_joins_the_kernel_that_a_gather_has_ended() -> Result<()> {
         let first = y.roll(1, 1)?;
         Ok(first + (&y * &y).roll(2, 1)?)
     };
-    // Both maps, the indices of the rolls, and the sum.
-    assert_eq!(launches(&device, program)?, 3);
+    // Both maps, the indices of the rolls, and the sum. On a GPU the first two share a launch.
+    assert_eq!(launches(&device, program)?, if device.is_cuda() { 2 } else { 3 });
     let rolled = |at: i32, shift: i32| at / 40 * 40 + (at + 40 - shift) % 40 + 1;
     assert!(program()?.to_vec::<i32>()?.into_iter().eq(host.iter().map(|&at| rolled(at, 1) + rolled(at, 2).pow(2))));
     Ok(())
