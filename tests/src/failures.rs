@@ -184,3 +184,14 @@ fn users_can_make_errors() {
     );
     assert_eq!(Error::from(std::io::Error::other("disk")).kind(), ErrorKind::Io);
 }
+
+#[test]
+fn a_join_has_the_failure_of_a_part_with_no_elements() -> Result<()> {
+    let device = device();
+    device.set_host_compute(false);
+    let (good, bad) = (Tensor::new([1, 2], &device)?, pick(7, &device)?.reshape([1])?.slice(latens::s![..0])?);
+    for parts in [[&good, &bad, &good], [&bad, &good, &good]] {
+        fails(Tensor::concat(parts, 0).and_then(|joined| joined.wait()), ErrorKind::Index, &["7"]);
+    }
+    Ok(())
+}

@@ -172,9 +172,9 @@ impl Tensor {
         !matches!(self.0, Repr::Plain(_)) && self.derivatives().next().is_some()
     }
 
-    /// The serial number of each transform that differentiates it.
-    pub(crate) fn derivatives(&self) -> impl Iterator<Item = u64> {
-        self.wrappers().filter(|traced| !traced.mark.is_mapped()).map(|traced| traced.mark.transform().serial())
+    /// Each transform that differentiates it.
+    pub(crate) fn derivatives(&self) -> impl Iterator<Item = Transform<'_>> {
+        self.wrappers().filter(|traced| !traced.mark.is_mapped()).map(|traced| traced.mark.transform())
     }
 
     /// The batches that it is mapped over, from the outside in.

@@ -1,5 +1,6 @@
 //! `vjp`, `jvp`, `vmap`, `jacobian`, `hessian` and `custom_grad`.
 
+mod data_shapes;
 mod moves;
 mod params;
 mod programs;

@@ -168,16 +168,14 @@ impl Value {
     }
 
     /// The tensor of `shape` that has `parts` side by side along `axis`, converted to `dtype`. They are values or views,
-    /// and fill it. It is not empty.
+    /// and fill it. None is empty.
     pub fn join(device: &Device, dtype: DType, shape: &[usize], axis: usize, parts: &[Input]) -> Result<Value> {
         let mut provenance = Provenance { is_update: true, is_shaped_by_data: false };
         let mut operands = SmallVec::<[_; 4]>::with_capacity(parts.len());
         for &part in parts {
             let (shape, operand) = part.resolve(true)?;
             provenance.is_shaped_by_data |= part.is_shaped_by_data();
-            if shape[axis] > 0 {
-                operands.push((operand, shape[axis]));
-            }
+            operands.push((operand, shape[axis]));
         }
         let mut value = Value::recorded(device, || device.admit().join(dtype, shape, axis, &operands))?;
         value.provenance = provenance;

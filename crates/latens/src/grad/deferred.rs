@@ -13,7 +13,7 @@ use super::recording::Rule;
 use super::support::{Support, mask_of};
 use super::tape::{Session, Tape};
 use crate::batch::{self, unmapped};
-use crate::record::{Body, is_shaped_by_data};
+use crate::record::Body;
 use crate::traced::Transform;
 use crate::{DType, Result, Tensor};
 
@@ -24,19 +24,32 @@ thread_local! {
 
 /// Whether an op on `inputs` must be differentiated as a deferred one is, though it may have no need to wait.
 ///
-/// A first derivative has the same bits either way. A higher one adds its terms in another order, since the backward
-/// pass of a deferred op has copies of the op's intermediate values.
+/// `is_shaped_by_data` says whether it could have such a need.
+///
+/// A first gradient has the same bits either way. A higher one adds its terms in another order, since the backward
+/// pass of a deferred op has copies of the op's intermediate values. In forward mode a deferred op gives every result a
+/// tangent, and zeros are not the same as none: they have signs.
 #[inline]
-pub fn is_opaque(inputs: &[&Tensor]) -> bool {
-    is_shaped_by_data(inputs) && is_nested(inputs)
+pub fn is_opaque(inputs: &[&Tensor], is_shaped_by_data: bool) -> bool {
+    is_shaped_by_data && would_differ(inputs)
 }
 
-fn is_nested(inputs: &[&Tensor]) -> bool {
-    let mut derivatives = inputs.iter().flat_map(|input| input.derivatives());
-    derivatives.next().is_some_and(|first| derivatives.any(|other| other != first))
+fn would_differ(inputs: &[&Tensor]) -> bool {
+    let derivatives = || inputs.iter().flat_map(|input| input.derivatives());
+    let is_more_than_a_gradient = |first: Transform| {
+        matches!(first, Transform::Forward(_)) || derivatives().any(|other| other.serial() != first.serial())
+    };
+    derivatives().next().is_some_and(is_more_than_a_gradient)
         && !IS_IN_BODY.get()
         && batch::open().is_empty()
         && !inputs.iter().any(|input| input.is_mapped() || input.mesh().is_some())
+}
+
+/// A derivative that may have come through deferred ops, as it is handed out.
+///
+/// A deferred op gives zeros where one that ran at once gives nothing, and that can change the sign of a zero.
+pub fn with_positive_zeros(derivative: &Tensor) -> Result<Tensor> {
+    derivative.map_parts(|part| Ok(if part.dtype().is_float() { part + 0 } else { part.clone() }))
 }
 
 /// Records `body` op by op.

@@ -138,7 +138,10 @@ impl Forward {
     ) -> Result<Vec<Tensor>> {
         let mut all = Vec::from_iter(inputs.iter().map(|input| Transform::Forward(self).below(input)));
         let given = Vec::from_iter(inputs.iter().map(|input| self.tangent(input)));
-        if let Err(error) = given.iter().flatten().try_for_each(|tangent| tangent.check()) {
+        // If only a tangent lacked its shape, results would lose theirs, which `vmap`'s rules count on.
+        let has_shapes = all.iter().all(|input| input.known_shape().is_some());
+        let admit = |tangent: &&Tensor| if has_shapes { tangent.shape().map(drop) } else { tangent.check() };
+        if let Err(error) = given.iter().flatten().try_for_each(admit) {
             return Ok(self.mark_all(Tensor::defer(&all, arrays, dtypes, body)?, Err(error)));
         }
         all.extend(given.iter().flatten());

@@ -19,7 +19,7 @@ mod windows;
 use latens_ir::err;
 
 pub(crate) use self::cotangent::{Cotangent, Gradient, Place};
-pub(crate) use self::deferred::{defer, is_opaque};
+pub(crate) use self::deferred::{defer, is_opaque, with_positive_zeros};
 pub(crate) use self::forward::{Forward, ForwardSession};
 pub(crate) use self::maps::{gaussian, is_flat};
 pub(crate) use self::own_rule::{

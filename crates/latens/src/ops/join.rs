@@ -134,7 +134,8 @@ fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -
         return interleave(parts, shape, axis, dtype);
     }
     let values = parts.iter().map(|part| part.plain_value().map(Operand::Value));
-    if let Some(values) = values.collect::<Option<SmallVec<[_; 4]>>>().filter(|_| numel(shape) > 0) {
+    let has_elements = |part: &&Tensor| part.known_shape().is_some_and(|shape| numel(shape) > 0);
+    if let Some(values) = values.collect::<Option<SmallVec<[_; 4]>>>().filter(|_| parts.iter().all(has_elements)) {
         return Value::join(&parts[0].device().0, dtype, shape, axis, &values).map(Tensor::plain);
     }
     let home = parts.iter().find(|part| part.mesh().is_some()).unwrap_or(&parts[0]);
@@ -142,7 +143,6 @@ fn side_by_side(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -
     regions(parts, shape, axis)?
         .into_iter()
         .zip(parts)
-        .filter(|(region, _)| numel(&region.shape()) > 0 || numel(shape) == 0)
         .try_fold(empty, |joined, (region, part)| joined.update_slice(region, part))
 }
 

@@ -193,8 +193,8 @@ impl Tensor {
         let is_at_hand = inputs.iter().all(|input| input.known_shape().is_some())
             && arrays.iter().all(|array| array.first_value().is_known());
         let runs_now = is_at_hand || is_sharded || is_mapped || device.async_level() != AsyncLevel::Deferred;
-        if runs_now && !grad::is_opaque(inputs) {
-            let is_shaped_by_data = !arrays.is_empty() || is_shaped_by_data(inputs);
+        let is_shaped_by_data = !arrays.is_empty() || is_shaped_by_data(inputs);
+        if runs_now && !grad::is_opaque(inputs, is_shaped_by_data) {
             let fetch = |array: &&Tensor| array.unsharded(device)?.first_value().fetch();
             let arrays = arrays.iter().map(fetch).collect::<Result<Vec<_>>>()?;
             let owned = inputs.iter().map(|&input| input.shape().map(|_| input.clone())).collect::<Result<Vec<_>>>()?;

@@ -138,7 +138,7 @@ impl<'a> Apply<'a> {
         let is_known = admit(&tensors)?;
         if self.compute.is_complex() || tensors.iter().any(|tensor| tensor.parts().is_some()) {
             complex::record(self, inputs)
-        } else if (!is_known || grad::is_opaque(&tensors)) && self.guard.is_none() {
+        } else if (!is_known || grad::is_opaque(&tensors, is_shaped_by_data(&tensors))) && self.guard.is_none() {
             self.later(inputs)
         } else if tensors.iter().any(|tensor| matches!(tensor.0, Repr::Traced(_))) {
             traced::record(self, inputs)

@@ -6,8 +6,9 @@ use latens_ir::Site;
 use latens_runtime::call::within;
 
 use super::structure::{Pattern, members, parameters, rebuilt, replace};
-use crate::grad::ForwardSession;
-use crate::{Params, Result};
+use crate::grad::{ForwardSession, with_positive_zeros};
+use crate::record::is_shaped_by_data;
+use crate::{Params, Result, Tensor};
 
 /// The results of `function` at `x`, and their derivatives in the direction `dx`, which has the names and the shapes
 /// of `x`. It keeps no tape, so its memory does not grow with the number of steps.
@@ -35,7 +36,11 @@ pub fn jvp<X: Params + ?Sized, Y: Params + Clone>(
     });
     let mut y = function(rebuilt(x, duals).borrow())?;
     within(site, || {
-        let pairs = members(&y)?.iter().map(|result| session.split(&result.tensor)).collect::<Result<Vec<_>>>()?;
+        let split = |result: &Tensor| {
+            let [primal, tangent] = session.split(result)?;
+            Ok([primal, if is_shaped_by_data(&[result]) { with_positive_zeros(&tangent)? } else { tangent }])
+        };
+        let pairs = members(&y)?.iter().map(|result| split(&result.tensor)).collect::<Result<Vec<_>>>()?;
         let mut dy = y.clone();
         replace(&mut dy, pairs.iter().map(|[_, tangent]| tangent.clone()));
         replace(&mut y, pairs.into_iter().map(|[primal, _]| primal));

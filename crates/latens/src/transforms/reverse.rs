@@ -6,8 +6,8 @@ use latens_ir::{Site, ensure};
 use latens_runtime::call::within;
 
 use super::structure::{Member, Pattern, members, parameters, rebuilt, replace};
-use crate::grad::{Gradient, Recording, Session};
-use crate::record::op;
+use crate::grad::{Gradient, Recording, Session, with_positive_zeros};
+use crate::record::{is_shaped_by_data, op};
 use crate::{Params, Result, Tensor};
 
 /// The value of `function` at `params`, which must be one float, and its gradient for each of them.
@@ -49,7 +49,7 @@ fn differentiate<P: Params + ?Sized>(
     params: &P,
     function: impl FnOnce(&P) -> Result<Tensor>,
 ) -> Result<(Tensor, P::Grads)> {
-    let (value, Trace { parameters, recording }) = trace(site, params, function)?;
+    let (value, Trace { parameters, recording, is_shaped_by_data }) = trace(site, params, function)?;
     let seed = within(site, || {
         let dtype = value.dtype();
         ensure!(dtype.is_float(), DType, "the function gave {dtype}, but must give one float");
@@ -59,7 +59,8 @@ fn differentiate<P: Params + ?Sized>(
             value.ones_like()
         })
     })?;
-    let grads = finished(site, recording.into_backward(site, vec![Some(seed.into())])?, &parameters)?;
+    let grads = recording.into_backward(site, vec![Some(seed.into())])?;
+    let grads = finished(site, grads, &parameters, is_shaped_by_data)?;
     Ok((value, rebuilt(params, grads).into()))
 }
 
@@ -109,6 +110,8 @@ impl<X: Params + ?Sized> std::fmt::Debug for Pullback<X> {
 pub struct Trace {
     pub parameters: Vec<Member>,
     recording: Recording,
+    /// Whether a result comes from a tensor whose shape depends on data.
+    is_shaped_by_data: bool,
 }
 
 pub fn trace<X: Params + ?Sized, Y: Params>(
@@ -126,21 +129,28 @@ pub fn trace<X: Params + ?Sized, Y: Params>(
         replace(&mut y, results.iter().map(|result| session.strip(result)).collect::<Result<Vec<_>>>()?);
         Ok(results)
     })?;
-    Ok((y, Trace { parameters, recording: session.close(&watched, &results) }))
+    let is_shaped_by_data = is_shaped_by_data(&Vec::from_iter(&results));
+    Ok((y, Trace { parameters, recording: session.close(&watched, &results), is_shaped_by_data }))
 }
 
 impl Trace {
     /// The gradient of each parameter, from the cotangent of each result that has one.
     pub fn backward(&self, site: Site, seeds: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
         let seeds = seeds.into_iter().map(|seed| seed.map(Gradient::from)).collect();
-        finished(site, self.recording.backward(site, seeds)?, &self.parameters)
+        finished(site, self.recording.backward(site, seeds)?, &self.parameters, self.is_shaped_by_data)
     }
 }
 
 /// Each gradient with its parameter's dtype and sharding.
-fn finished(site: Site, grads: Vec<Option<Gradient>>, parameters: &[Member]) -> Result<Vec<Tensor>> {
+fn finished(
+    site: Site,
+    grads: Vec<Option<Gradient>>,
+    parameters: &[Member],
+    is_shaped_by_data: bool,
+) -> Result<Vec<Tensor>> {
     let finish = |(grad, Member { tensor: parameter, .. }): (Option<Gradient>, &Member)| {
         let grad = grad.map_or_else(|| parameter.zeros_like(), |grad| grad.tensor.cast(parameter.dtype()))?;
+        let grad = if is_shaped_by_data { with_positive_zeros(&grad)? } else { grad };
         match parameter.mesh().zip(parameter.placements()) {
             Some((mesh, placements)) => grad.distribute(mesh, placements),
             None => Ok(grad),
