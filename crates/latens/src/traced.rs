@@ -10,6 +10,7 @@ use latens_ir::ensure;
 use smallvec::SmallVec;
 
 use crate::batch::{self, Batch};
+use crate::grad::tangents::Tangent;
 use crate::grad::{self, Forward, Tape};
 use crate::record::{Apply, Input, Results};
 use crate::tensor::Repr;
@@ -26,7 +27,7 @@ pub enum Mark {
     /// Reverse mode: the tensor has a slot on a tape.
     Taped { tape: Arc<Tape>, slot: usize },
     /// Forward mode: the tensor has a tangent of its shape.
-    Dual { pass: Arc<Forward>, tangent: Tensor },
+    Dual { pass: Arc<Forward>, tangent: Tangent },
     /// `vmap`: the inner tensor's first axis numbers the examples. This mark never lapses, since a gradient's rule may
     /// hold the tensor after `vmap` has returned.
     Mapped { batch: Batch, untraced: OnceLock<Tensor> },

@@ -1,6 +1,6 @@
-//! Elements that the result does not use, loops over slices, and tapes that several threads write.
+//! Elements that the result does not use or that are constant, loops over slices, and tapes that several threads write.
 
-use latens::{AsyncLevel, DType, Result, Tensor, grad, s};
+use latens::{AsyncLevel, DType, Result, Tensor, grad, jvp, s, vmap};
 
 use crate::support::*;
 
@@ -43,12 +43,74 @@ fn an_infinite_slope_where_nothing_is_used_gives_zero() -> Result<()> {
     })
 }
 
+/// Functions of [-1, 0, 4] whose last step has an infinite slope where it meets a constant. Each comes with the sum of
+/// its tangents along [1, 1, 1].
+const STEEP_AT_CONSTANTS: [(Function, f64); 20] = {
+    fn positive(x: &Tensor) -> Result<Tensor> {
+        x.gt(0)?.select(x, 0)
+    }
+    fn last(x: &Tensor) -> Result<Tensor> {
+        x.slice(s![2..])
+    }
+    fn zeros(len: usize, x: &Tensor) -> Result<Tensor> {
+        Tensor::zeros([len], x.dtype(), x.device())
+    }
+    [
+        (|x| positive(x)?.sqrt(), 0.25),
+        (|x| x.relu()?.pow(0.5), 0.25),
+        (|x| (x - 3).maximum(0)?.sqrt(), 0.5),
+        (|x| (x - 4).clip(-1, 1)?.asin(), 1.0),
+        (|x| Tensor::concat([zeros(2, x)?, last(x)?], 0)?.sqrt(), 0.25),
+        (|x| Tensor::stack([last(x)?, zeros(1, x)?], 1)?.sqrt(), 0.25),
+        (|x| last(x)?.pad([(1, 2)], 0)?.sqrt(), 0.25),
+        (|x| x.slice_set(s![..2], 0)?.sqrt(), 0.25),
+        (|x| zeros(3, x)?.slice_set(s![1..2], last(x)?)?.slice_set(s![2..], last(x)?)?.sqrt(), 0.5),
+        (|x| zeros(3, x)?.scatter_add(&Tensor::new([1], x.device())?, &last(x)?, 0)?.sqrt(), 0.25),
+        (|x| positive(x)?.roll(1, 0)?.sqrt(), 0.25),
+        (|x| positive(x)?.take(&Tensor::new([0, -1, 2], x.device())?, 0)?.sqrt(), 0.5),
+        (|x| positive(x)?.reshape([3, 1])?.broadcast_to([3, 4])?.transpose(0, 1)?.sum(0)?.sqrt(), 0.5),
+        (|x| positive(x)?.flip(0)?.slice(s![..2])?.sqrt(), 0.25),
+        (|x| (positive(x)? * positive(x)? + positive(x)? * 0.0).sqrt(), 1.0),
+        (|x| positive(x)?.hypot(0)?.sqrt(), 0.25),
+        (|x| positive(x)?.log()?.logaddexp(f64::NEG_INFINITY)?.exp()?.sqrt(), 0.25),
+        (|x| vmap(x, positive)?.sqrt(), 0.25),
+        // The same through shapes that are unknown at level 2.
+        (|x| positive(&x.masked_select(&x.lt(9)?)?)?.sqrt(), 0.25),
+        (|x| positive(x)?.masked_select(&x.lt(9)?)?.roll(1, 0)?.pad([(1, 0)], 0)?.sqrt(), 0.25),
+    ]
+};
+
+#[test]
+fn an_infinite_slope_at_a_constant_gives_a_tangent_of_zero() -> Result<()> {
+    everywhere(|device| {
+        let x = Tensor::new([-1.0, 0.0, 4.0], device)?;
+        let dx = x.ones_like()?;
+        for (at, (function, slope)) in STEEP_AT_CONSTANTS.into_iter().enumerate() {
+            let got = jvp(&x, &dx, function)?.1;
+            assert!((got.sum(..)?.item::<f64>()? - slope).abs() < 1e-15, "function {at}: {got}");
+            let of_each = vmap(&Tensor::stack([&dx, &(&dx * 2)], 0)?, |dx| jvp(&x, dx, function)?.1.sum(..))?;
+            assert!(
+                of_each.allclose(Tensor::new([slope, 2.0 * slope], device)?, 0.0, 1e-15)?,
+                "function {at}: {of_each}"
+            );
+        }
+        let curvature = jvp(&x, &dx, |x| Ok(jvp(x, &dx, STEEP_AT_CONSTANTS[0].0)?.1))?.1;
+        assert_eq!(doubles(&curvature)?, [0.0, 0.0, -1.0 / 32.0]);
+        // A zero that was computed meets the slope, and so does an element that only one term leaves constant.
+        assert!(doubles(&jvp(&x, &dx, |x| (x * 0.0).sqrt())?.1)?[2].is_nan());
+        assert_eq!(doubles(&jvp(&x, &dx, |x| (x.relu()? + x).sqrt())?.1)?[1], f64::INFINITY);
+        Ok(())
+    })
+}
+
 #[test]
 fn a_long_chain_of_selects_needs_no_stack() -> Result<()> {
     on_small_stack(|| {
         let x = Tensor::new([-1.0, 4.0], &device())?;
         let chain = |x: &Tensor| (0..5000).try_fold(x.sqrt()?, |y, _| x.gt(0)?.select(y, 0))?.sum(..);
         assert_eq!(doubles(&grad(&x, chain)?)?, [0.0, 0.25]);
+        let chain = |x: &Tensor| (0..5000).try_fold(x.clone(), |y, _| x.gt(0)?.select(y, 0))?.sqrt();
+        assert_eq!(doubles(&jvp(&x, &x, chain)?.1)?, [0.0, 1.0]);
         Ok(())
     })
 }

@@ -100,7 +100,8 @@ impl Batch {
         let result = change(self, later.below(tensor))?;
         Ok(match later {
             Transform::Forward(pass) => {
-                pass.mark(result, pass.tangent(tensor).map(|tangent| change(self, tangent)).transpose()?)
+                let changed = pass.tangent(tensor).map(|tangent| change(self, &tangent.tensor)).transpose()?;
+                pass.mark(result, changed.map(Into::into))
             }
             Transform::Reverse(tape) => tape.push_rule(tensor, result, vjp(move |g| Ok(vec![Some(inverse(self, g)?)]))),
             Transform::Batch(_) => unreachable!("it is no derivative"),

@@ -4,7 +4,7 @@ use latens_ir::layout::is_same;
 use latens_ir::{Dims, ReduceOp};
 use latens_runtime::Value;
 
-use super::support::Support;
+use super::support::{Support, mask_of};
 use crate::args::list_of;
 use crate::ops::fold;
 use crate::record::{Region, op};
@@ -30,6 +30,18 @@ pub struct Flow {
 pub struct Gradient {
     pub tensor: Tensor,
     pub support: Option<Support>,
+}
+
+impl Gradient {
+    /// A tensor and then its [mask](Self::mask), as they go into a deferred op and come out of it.
+    pub fn from_pair(pair: &[Tensor]) -> Gradient {
+        Gradient { tensor: pair[0].clone(), support: Some(Support::known(Some(pair[1].clone()))) }
+    }
+
+    /// That of its support, even if that is all of it.
+    pub fn mask(&self) -> Result<Tensor> {
+        mask_of(self.support.as_ref())?.map_or_else(|| self.tensor.scalar_beside(1, DType::Bool), Ok)
+    }
 }
 
 impl From<Cotangent> for Flow {

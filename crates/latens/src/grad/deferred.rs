@@ -10,7 +10,6 @@ use latens_runtime::HostArray;
 
 use super::cotangent::Gradient;
 use super::recording::Rule;
-use super::support::{Support, mask_of};
 use super::tape::{Session, Tape};
 use crate::batch::{self, unmapped};
 use crate::record::Body;
@@ -108,8 +107,7 @@ fn backward(op: Op, inputs: Vec<Tensor>, arrays: Vec<Tensor>) -> Rule {
     Box::new(move |grads| {
         let mut all = inputs.clone();
         for grad in grads.iter().flatten() {
-            let mask = mask_of(grad.support.as_ref())?;
-            all.extend([grad.tensor.clone(), mask.map_or_else(|| grad.tensor.scalar_beside(1, DType::Bool), Ok)?]);
+            all.extend([grad.tensor.clone(), grad.mask()?]);
         }
         let dtypes = Vec::from_iter(op.firsts().flat_map(|at| [inputs[at].dtype().widened(), DType::Bool]));
         let is_given = Vec::from_iter(grads.iter().map(Option::is_some));
@@ -117,12 +115,8 @@ fn backward(op: Op, inputs: Vec<Tensor>, arrays: Vec<Tensor>) -> Rule {
         // Draws were the same for all examples the first time, whatever has been mapped since.
         let again = move |all: &[Tensor], arrays| unmapped(|| in_body(|| op.again(all, arrays, &is_given)));
         let totals = Tensor::defer(&Vec::from_iter(&all), &Vec::from_iter(&arrays), &dtypes, Arc::new(again))?;
-        Ok(totals.chunks(2).map(|pair| Some(gradient(pair).into())).collect())
+        Ok(totals.chunks(2).map(|pair| Some(Gradient::from_pair(pair).into())).collect())
     })
-}
-
-fn gradient(pair: &[Tensor]) -> Gradient {
-    Gradient { tensor: pair[0].clone(), support: Some(Support::known(Some(pair[1].clone()))) }
 }
 
 impl Op {
@@ -140,12 +134,11 @@ impl Op {
         let results = (self.body)(&Vec::from_iter(inputs.iter().zip(&self.places).map(watched)), arrays)?;
         let recording = session.close(&leaves, &[&leaves[..], &results].concat());
 
-        let mut grads = grads.chunks(2).map(gradient);
+        let mut grads = grads.chunks(2).map(Gradient::from_pair);
         let seeds = is_given.iter().map(|&is_given| if is_given { grads.next() } else { None }).collect();
         let mut totals = Vec::new();
         for (grad, leaf) in recording.into_backward(latens_runtime::call::site(), seeds)?.into_iter().zip(&leaves) {
-            let mask = mask_of(grad.as_ref().and_then(|grad| grad.support.as_ref()))?;
-            let mask = mask.map_or_else(|| leaf.scalar_beside(grad.is_some().into(), DType::Bool), Ok)?;
+            let mask = grad.as_ref().map_or_else(|| leaf.scalar_beside(0, DType::Bool), Gradient::mask)?;
             let tensor = grad.map_or_else(|| leaf.zeros_like(), |grad| Ok(grad.tensor))?;
             totals.extend([tensor.cast(leaf.dtype().widened())?, mask]);
         }

@@ -32,10 +32,7 @@ pub fn operand_vjp(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> R
 
 /// The same, where the slope is not 1. Each rule names what it keeps of the operands `a`, `b` and `c` and the result `y`.
 fn formula_for(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Result<Option<OperandVjp>> {
-    let operand = |at: usize| match inputs[at] {
-        Input::Tensor(tensor) => kept(tensor),
-        Input::Constant(scalar) => result.scalar_beside(scalar.bits, scalar.dtype),
-    };
+    let operand = |at: usize| kept_operand(inputs[at], result);
     let a = || operand(0);
     let b = || operand(1);
     let c = || operand(2);
@@ -133,6 +130,20 @@ fn formula_for(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Resul
         }),
         _ => OperandVjp::missing(),
     }))
+}
+
+fn kept_operand(input: Input, result: &Tensor) -> Result<Tensor> {
+    match input {
+        Input::Tensor(tensor) => kept(tensor),
+        Input::Constant(scalar) => result.scalar_beside(scalar.bits, scalar.dtype),
+    }
+}
+
+/// Where the rule of a `Maximum` or a `Minimum` gives nothing to operand number `at`.
+pub fn loses(op: MapOp, inputs: &[Input], result: &Tensor, at: usize) -> Result<Tensor> {
+    let widely = |at: usize| kept_operand(inputs[at], result)?.detach()?.cast(result.dtype().widened());
+    let [own, other] = [widely(at)?, widely(1 - at)?];
+    if op == MapOp::Maximum { own.lt(other) } else { own.gt(other) }
 }
 
 fn map_in<const N: usize>(dtype: DType, op: MapOp, operands: &[&Tensor; N]) -> Result<Tensor> {

@@ -12,6 +12,7 @@ mod reverse;
 mod rules;
 mod scans;
 mod support;
+pub(crate) mod tangents;
 mod tape;
 mod total;
 mod windows;

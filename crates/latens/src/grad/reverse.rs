@@ -90,7 +90,7 @@ pub fn note_map<const N: usize>(
             && let Some(slot) = tape.slot_of(tensor)
             && let Some(vjp) = maps::operand_vjp(op, inner, &result, at)?
         {
-            *edge = Some((slot, tensor, Edge { result: 0, vjp, passage: Passage::of_map(op, inner, at) }));
+            *edge = Some((slot, tensor, Edge::of_map(op, inner, at, vjp)));
         }
     }
     if edges.iter().all(Option::is_none) {
@@ -158,6 +158,12 @@ impl Passage {
 }
 
 impl Edge {
+    /// That of operand number `at` of a map. It takes a tangent forward as it takes a gradient back.
+    #[inline]
+    pub fn of_map(op: MapOp, inputs: &[Input], at: usize, vjp: OperandVjp) -> Edge {
+        Edge { result: 0, vjp, passage: Passage::of_map(op, inputs, at) }
+    }
+
     /// What flows along it, from the gradient of each result.
     #[inline]
     pub fn flow(&self, grads: &[Option<Gradient>]) -> Result<Option<Flow>> {
@@ -181,13 +187,7 @@ impl Edge {
             Passage::Ends => None,
             Passage::Stays => parent.cloned(),
             Passage::Confines => return confine(cotangent, parent),
-            Passage::Narrows(condition, is_taken) => {
-                let (condition, is_taken) = (condition.clone(), *is_taken);
-                Some(Support::derived(parent, move |mask| {
-                    let taken = if is_taken { Tensor::clone(&condition) } else { !&*condition };
-                    mask.into_iter().fold(taken, |taken, mask| taken & mask).checked().map(Some)
-                })?)
-            }
+            Passage::Narrows(condition, is_taken) => Some(Support::narrowed(parent, condition.clone(), *is_taken)?),
             Passage::Moves(_) if parent.is_none() => None,
             Passage::Moves(shape) => {
                 let vjp = self.vjp.clone();

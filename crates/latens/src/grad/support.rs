@@ -1,7 +1,8 @@
-//! Where a cotangent can be other than zero.
+//! Where a cotangent or a tangent can be other than zero.
 //!
-//! `select`, a slice and a gather leave some elements out, and their cotangent is zero by construction. An element-wise
-//! rule gives such an element zero too, even where its slope is infinite. A zero that was computed still gives NaN.
+//! `select`, a slice and a gather leave some elements out, and their cotangent is zero by construction. So is the tangent
+//! of a constant that `select` or a join puts in. An element-wise rule gives such an element zero too, even where its
+//! slope is infinite. A zero that was computed still gives NaN.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::cotangent::repeated_axes;
 use crate::record::{Region, Source, View, op};
-use crate::{DType, Keep, Result, Tensor};
+use crate::{DType, Device, Keep, Result, Tensor};
 
 /// A longer chain of pending supports is evaluated, so that neither evaluating nor dropping it needs a deep stack.
 const MAX_DEPTH: usize = 16;
@@ -53,6 +54,38 @@ impl Support {
         Support::pending(depth, move || derive(mask_of(parent.as_ref())?))
     }
 
+    /// The part of `parent` where `condition` has the value `is_taken`.
+    pub fn narrowed(parent: Option<&Support>, condition: Arc<Tensor>, is_taken: bool) -> Result<Support> {
+        Support::derived(parent, move |mask| {
+            let taken = if is_taken { Tensor::clone(&condition) } else { !&*condition };
+            mask.into_iter().fold(taken, |taken, mask| taken & mask).checked().map(Some)
+        })
+    }
+
+    /// What `rearrange` makes of its mask, spread over `shape`.
+    pub fn moved(
+        &self,
+        shape: &[usize],
+        rearrange: impl Fn(&Tensor) -> Result<Tensor> + Send + 'static,
+    ) -> Result<Support> {
+        let shape = Dims::from_slice(shape);
+        Support::derived(Some(self), move |mask| mask.map(|mask| rearrange(&mask.broadcast_to(&shape)?)).transpose())
+    }
+
+    /// What `combine` makes of the masks of `parents`, which are on `device`.
+    pub fn combined(
+        parents: Vec<Option<Support>>,
+        device: &Device,
+        combine: impl Fn(&[Tensor]) -> Result<Tensor> + Send + 'static,
+    ) -> Result<Support> {
+        let depth = parents.iter().flatten().map(|parent| parent.depth).max().unwrap_or(0);
+        let everywhere = Source::Fill(1).over(&[], DType::Bool, device)?;
+        Support::pending(depth, move || {
+            let mask = |parent: &Option<Support>| Ok(mask_of(parent.as_ref())?.unwrap_or_else(|| everywhere.clone()));
+            combine(&parents.iter().map(mask).collect::<Result<Vec<_>>>()?).map(Some)
+        })
+    }
+
     fn pending(parent_depth: usize, make: impl Fn() -> Result<Option<Tensor>> + Send + 'static) -> Result<Support> {
         if parent_depth >= MAX_DEPTH {
             return make().map(Support::known);
@@ -81,7 +114,7 @@ pub fn confined(cotangent: Tensor, support: Option<&Support>) -> Result<Tensor> 
     mask.select(cotangent, 0)
 }
 
-/// The supports of the cotangents of one tensor.
+/// The supports of the terms of one gradient or tangent.
 #[derive(Default)]
 pub struct Union {
     is_everywhere: bool,
@@ -99,9 +132,16 @@ impl Union {
         }
     }
 
-    /// The support of their `sum`. `shape` is the tensor's, if that was known.
+    pub fn is_everywhere(&self) -> bool {
+        self.is_everywhere
+    }
+
+    /// The support of their `sum`. `shape` is the tensor's, if their masks may be of a shape that it was broadcast to.
     pub fn finish(self, shape: Option<Dims>, sum: &Tensor) -> Result<Option<Support>> {
-        let Union { is_everywhere: false, dense, parts } = self else { return Ok(None) };
+        let Union { is_everywhere: false, mut dense, parts } = self else { return Ok(None) };
+        if dense.len() == 1 && parts.is_empty() && shape.is_none() {
+            return Ok(dense.pop());
+        }
         if shape.as_ref().is_some_and(|shape| covers(&parts, shape)) {
             return Ok(None);
         }

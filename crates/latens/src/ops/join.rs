@@ -96,14 +96,10 @@ pub fn joined(parts: &[&Tensor], shape: &[usize], axis: usize, dtype: DType) -> 
             Ok(batch.mark(joined(&Parts::from_iter(&stacks), &shape, axis + 1, dtype)?))
         }
         Transform::Forward(pass) => {
-            let dtype = dtype.computed();
-            let tangent = |part: &&Tensor| match pass.tangent(part) {
-                Some(tangent) => tangent.clone().checked(),
-                None => Source::Fill(0).over(part.shape()?, dtype, transform.below(part)),
-            };
             let result = of_inner()?;
-            let tangents = parts.iter().map(tangent).collect::<Result<Vec<_>>>();
-            Ok(pass.mark_linear(result, tangents.and_then(|tangents| Tensor::concat(tangents, axis))))
+            let duals = Vec::from_iter(parts.iter().map(|part| (transform.below(part), pass.tangent(part))));
+            let tangent = grad::tangents::of_join(&duals, axis, &result);
+            Ok(pass.mark_linear(result, tangent))
         }
         Transform::Reverse(tape) => {
             let rules = regions(parts, shape, axis)?

@@ -40,7 +40,8 @@ impl Tensor {
         let Some(Traced { inner, mark }) = self.outermost() else { return self.live().joined_anew(axis, moved) };
         match mark {
             Mark::Mapped { batch, .. } => Ok(batch.mark(inner.rolled(axis + 1, moved)?)),
-            Mark::Dual { pass, tangent } => Ok(pass.mark_linear(inner.rolled(axis, moved)?, tangent.roll(moved, axis))),
+            Mark::Dual { pass, tangent } => Ok(pass
+                .mark_linear(inner.rolled(axis, moved)?, grad::tangents::of_roll(tangent, self.shape()?, axis, moved))),
             Mark::Taped { tape, .. } => {
                 let rest = self.shape()?[axis] - moved;
                 grad::note_moves(tape, [(self, move |g: &Tensor| g.roll(rest, axis))], inner.rolled(axis, moved)?)
