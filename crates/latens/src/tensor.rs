@@ -184,6 +184,12 @@ impl Tensor {
         Some((value, &value.known_shape()?[mapped_axes..]))
     }
 
+    /// Whether it has a [lone value](Self::lone_value), whose shape never depended on data.
+    #[inline]
+    pub(crate) fn has_own_shape(&self) -> bool {
+        self.lone_value().is_some_and(|(value, _)| !value.is_shaped_by_data())
+    }
+
     /// Its value, or those of its parts and their pieces.
     pub(crate) fn values(&self) -> impl Iterator<Item = &Value> {
         let parts = self.reals().iter().map(Tensor::unmarked);

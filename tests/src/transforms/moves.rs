@@ -59,3 +59,30 @@ fn a_temporary_under_vmap_broadcasts_as_an_example_and_changes_no_other_tensor()
         Ok(())
     })
 }
+
+#[test]
+fn a_temporary_on_a_tape_changes_nothing_that_a_rule_or_a_caller_keeps() -> Result<()> {
+    everywhere(|device| {
+        let (x, wide) = (Tensor::new([1.0, 4.0], device)?, Tensor::new([[1.0], [2.0]], device)?);
+        let slope = |function: &dyn Fn(&Tensor) -> Result<Tensor>| doubles(&grad(&x, |x| function(x)?.sum(..))?);
+        assert_eq!(slope(&|x| Ok(7.0 - (x * 3.0 + x) / 2.0 - x))?, [-3.0, -3.0]);
+        // The rule of a root keeps its result, and that of a quotient its divisor.
+        assert_eq!(slope(&|x| Ok(x.sqrt()? * 4.0 + 1.0))?, [2.0, 1.0]);
+        assert_eq!(slope(&|x| Ok(16.0 / (x * 1.0)))?, [-16.0, -1.0]);
+        assert_eq!(slope(&|x| Ok(x * 3.0 + &wide))?, [6.0, 6.0]);
+        assert_eq!(slope(&|x| Ok(&wide * x + x.sum(..)?))?, [7.0, 7.0]);
+        let with_a_copy = |x: &Tensor| {
+            let kept = x * 3.0;
+            Ok((kept.clone() * 2.0) * kept)
+        };
+        assert_eq!(slope(&with_a_copy)?, [36.0, 144.0]);
+        // The temporary is on the outer tape alone, on the inner one alone, and on both.
+        let nested = |a: &Tensor| grad(a, |b| ((a * 2.0 + b) * (b * 3.0 + a) + (a * b * 5.0 - a)).sum(..));
+        assert_eq!((doubles(&nested(&x)?)?, slope(&nested)?), (vec![18.0, 72.0], vec![18.0, 18.0]));
+        let each = vmap(&x, |a| grad(a, |b| (b * 2.0 + a - 1.0).square()))?;
+        assert_eq!(doubles(&each)?, [8.0, 44.0]);
+        let (value, tangent) = jvp(&x, &x, |a| grad(a, |b| (b * 2.0 + a - 1.0).square()?.sum(..)))?;
+        assert_eq!([doubles(&value)?, doubles(&tangent)?], [[8.0, 44.0], [12.0, 48.0]]);
+        Ok(())
+    })
+}

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use latens_ir::Site;
 use latens_runtime::call::{within, within_backward};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cotangent::{Flow, Gradient, Target};
@@ -14,6 +15,12 @@ use crate::{Result, Tensor};
 /// Gives what flows to each input, from the gradients of the results. At least one result has one.
 pub type Rule = Box<dyn Fn(&[Option<Gradient>]) -> Result<Flows> + Send + Sync>;
 type Flows = SmallVec<[Option<Flow>; 2]>;
+
+/// The largest lists that are kept for the next tape: those of about 25,000 ops.
+const MAX_SPARE_BYTES: usize = 8 << 20;
+
+/// The emptied lists of an earlier tape. Growing new ones would copy them and fault in their pages, in every call.
+static SPARE_LISTS: Mutex<(Vec<Entry>, Vec<Input>)> = Mutex::new((Vec::new(), Vec::new()));
 
 #[derive(Default)]
 pub struct Recording {
@@ -65,8 +72,36 @@ pub struct Source {
     target: usize,
 }
 
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let bytes = self.entries.capacity() * size_of::<Entry>() + self.inputs.capacity() * size_of::<Input>();
+        if !(1..=MAX_SPARE_BYTES).contains(&bytes) {
+            return;
+        }
+        // A rule may own another recording, so none is dropped under the lock.
+        self.entries.clear();
+        self.inputs.clear();
+        let (entries, inputs) = &mut *SPARE_LISTS.lock();
+        if self.entries.capacity() > entries.capacity() {
+            std::mem::swap(entries, &mut self.entries);
+            std::mem::swap(inputs, &mut self.inputs);
+        }
+    }
+}
+
 /// Noting.
 impl Recording {
+    pub fn new() -> Recording {
+        let (entries, inputs) = std::mem::take(&mut *SPARE_LISTS.lock());
+        Recording { entries, inputs, targets: Vec::new(), slots: 0, ends: Ends::default() }
+    }
+
+    /// Frees the room that a longer tape has left in its lists.
+    pub fn shrink(&mut self) {
+        self.entries.shrink_to(2 * self.entries.len());
+        self.inputs.shrink_to(2 * self.inputs.len());
+    }
+
     /// Returns the first of the new slots.
     #[inline]
     pub fn add_slots(&mut self, count: usize) -> usize {

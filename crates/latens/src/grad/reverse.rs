@@ -13,7 +13,7 @@ use super::support::{Reach, Support, Union, confined};
 use super::tape::Tape;
 use super::{maps, rules};
 use crate::record::{Apply, Input, Op, Results, View};
-use crate::traced::Transform;
+use crate::traced::{Mark, Traced, Transform};
 use crate::{DType, Result, Tensor};
 
 /// How the support of a result's gradient becomes that of an operand's cotangent.
@@ -84,19 +84,39 @@ pub fn note_map<const N: usize>(
     inner: &[Input; N],
     result: Tensor,
 ) -> Result<Tensor> {
+    Ok(tape.mark(push_map(tape, op, inputs, inner, &result)?, result))
+}
+
+/// The same for a map that has replaced the value of `tensor`, which is one of its `inputs`. Its rule keeps no tensor.
+/// Returns the slot for the new value.
+#[inline]
+pub fn note_update(tensor: &Tensor, op: MapOp, inputs: &[Input; 2]) -> Option<usize> {
+    let Traced { inner, mark: Mark::Taped { tape, .. } } = tensor.outermost()? else { return None };
+    push_map(tape, op, inputs, inputs, inner).expect("a rule that keeps nothing records nothing")
+}
+
+/// Notes the edges of a map. Returns the slot for its result, if it has any.
+#[inline]
+fn push_map<const N: usize>(
+    tape: &Arc<Tape>,
+    op: MapOp,
+    inputs: &[Input; N],
+    inner: &[Input; N],
+    result: &Tensor,
+) -> Result<Option<usize>> {
     let mut edges = [const { None }; N];
     for (at, edge) in edges.iter_mut().enumerate().filter(|_| result.dtype().is_float()) {
         if let Some(tensor) = inputs[at].tensor()
             && let Some(slot) = tape.slot_of(tensor)
-            && let Some(vjp) = maps::operand_vjp(op, inner, &result, at)?
+            && let Some(vjp) = maps::operand_vjp(op, inner, result, at)?
         {
             *edge = Some((slot, tensor, Edge::of_map(op, inner, at, vjp)));
         }
     }
     if edges.iter().all(Option::is_none) {
-        return Ok(result);
+        return Ok(None);
     }
-    Ok(tape.mark(tape.push_edges(1, edges.iter_mut().filter_map(Option::take)), result))
+    Ok(tape.push_edges(1, edges.iter_mut().filter_map(Option::take)))
 }
 
 /// The same for a `view` of one input, which comes with its slot.

@@ -143,7 +143,8 @@ impl Tape {
 impl Session {
     pub fn open() -> Session {
         let owner = std::thread::current().id();
-        Session(Arc::new(Tape { serial: next_serial(), is_open: true.into(), owner, log: Mutex::default() }))
+        let log = Mutex::new(Log { recording: Recording::new(), is_shared: false });
+        Session(Arc::new(Tape { serial: next_serial(), is_open: true.into(), owner, log }))
     }
 
     /// `tensor` as a parameter.

@@ -9,7 +9,8 @@ use super::undefined;
 use crate::args::Argument;
 use crate::record::{Apply, Constant, Input, admit, call, is_crosswise, try_map_array};
 use crate::tensor::Repr;
-use crate::{Operand, Tensor, complex};
+use crate::traced::{Mark, Traced, Transform};
+use crate::{Operand, Tensor, complex, grad};
 
 /// The public op `name`. At least one argument must be a tensor.
 #[track_caller]
@@ -27,6 +28,9 @@ fn record_at(site: Site, op: MapOp, arguments: &[Argument]) -> Result<Tensor> {
 #[track_caller]
 #[inline]
 pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
+    if matches!(&tensor.0, Repr::Traced(traced) if matches!(traced.mark, Mark::Taped { .. })) {
+        return call(op.name(), || Ok(try_update_on_tape(tensor, op, other, is_first))).is_ok_and(|is_done| is_done);
+    }
     let Some((value, other)) = under_batches(tensor, other) else { return false };
     let dtype = value.dtype();
     let is_plain =
@@ -36,6 +40,43 @@ pub fn try_update(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: boo
         && (op != MapOp::Rem || (is_first && dtype.is_float()))
         && !undefined::needs_check(op, dtype, other)
         && call(op.name(), || Ok(value.try_update(op, input.operand(), is_first))).is_ok_and(|is_done| is_done)
+}
+
+/// The same for a tensor whose outermost mark is a tape's, if nobody else has that mark. The rule of `op` must keep no
+/// tensor, so the old value is not needed.
+#[inline(never)]
+fn try_update_on_tape(tensor: &mut Tensor, op: MapOp, other: Argument, is_first: bool) -> bool {
+    let keeps_nothing = match (op, other) {
+        (MapOp::Add | MapOp::Sub, _) | (MapOp::Mul, Argument::Scalar(_)) => true,
+        (MapOp::Div, Argument::Scalar(_)) => is_first,
+        _ => false,
+    };
+    if !keeps_nothing || !tensor.has_own_shape() {
+        return false;
+    }
+    let Some(input) = operand_in(tensor.dtype(), op, other) else { return false };
+    let Some((inner, tape, _)) = unshared_on_tape(tensor) else { return false };
+    let transform = Transform::Reverse(tape);
+    let is_latest = Transform::innermost(other.tensor()).is_none_or(|own| own.serial() <= transform.serial());
+    let below = other.tensor().map_or(other, |other| Argument::Tensor(transform.below(other)));
+    if !is_latest || !try_update(inner, op, below, is_first) {
+        return false;
+    }
+    // It still has the old value's slot, and is like that in all that the tape asks of an operand.
+    let own = Input::Tensor(tensor);
+    let noted = grad::note_update(tensor, op, &if is_first { [own, input] } else { [input, own] });
+    if let Some((new, (_, _, slot))) = noted.zip(unshared_on_tape(tensor)) {
+        *slot = new;
+    }
+    true
+}
+
+/// The inner tensor, the open tape and the slot of a tensor that alone has its mark.
+#[inline]
+fn unshared_on_tape(tensor: &mut Tensor) -> Option<(&mut Tensor, &Arc<grad::Tape>, &mut usize)> {
+    let Repr::Traced(traced) = &mut tensor.0 else { return None };
+    let Traced { inner, mark: Mark::Taped { tape, slot } } = Arc::get_mut(traced)? else { return None };
+    tape.is_open().then_some((inner, tape, slot))
 }
 
 /// The plain value of `tensor`, and `other` as it lines up with that, if only `vmap`s have marked the tensor and nobody

@@ -44,7 +44,8 @@ impl Tensor {
                 .mark_linear(inner.rolled(axis, moved)?, grad::tangents::of_roll(tangent, self.shape()?, axis, moved))),
             Mark::Taped { tape, .. } => {
                 let rest = self.shape()?[axis] - moved;
-                grad::note_moves(tape, [(self, move |g: &Tensor| g.roll(rest, axis))], inner.rolled(axis, moved)?)
+                let back = move |g: &Tensor| if g.has_own_shape() { g.rolled(axis, rest) } else { g.roll(rest, axis) };
+                grad::note_moves(tape, [(self, back)], inner.rolled(axis, moved)?)
             }
         }
     }

@@ -77,7 +77,9 @@ fn differentiate<P: Params + ?Sized>(
 #[track_caller]
 pub fn vjp<X: Params + ?Sized, Y: Params>(x: &X, function: impl FnOnce(&X) -> Result<Y>) -> Result<(Y, Pullback<X>)> {
     let site = Site::here("vjp");
-    let (y, trace) = trace(site, x, function)?;
+    let (y, mut trace) = trace(site, x, function)?;
+    // The caller may keep many pullbacks.
+    trace.recording.shrink();
     let results = within(site, || Pattern::of(&y))?;
     Ok((y, Pullback { x: x.to_owned(), results, trace }))
 }
