@@ -1,13 +1,25 @@
 //! Elements that the result does not use or that are constant, loops over slices, and tapes that several threads write.
 
-use latens::{AsyncLevel, DType, Result, Tensor, grad, jvp, s, vmap};
+use latens::shard::{Mesh, Placement::Shard};
+use latens::{AsyncLevel, DType, Device, Result, Tensor, grad, jvp, s, vmap};
 
 use crate::support::*;
 
 type Function = fn(&Tensor) -> Result<Tensor>;
 
+/// `function` under `vmap`, and on a mesh.
+fn elsewhere(function: Function, device: &Device) -> [Box<dyn Fn(&Tensor) -> Result<Tensor>>; 2] {
+    let device = device.clone();
+    let on_mesh = move |x: &Tensor| {
+        let mesh = Mesh::local(&[device.clone(), device.isolated()?], [2])?;
+        function(&x.distribute(&mesh, &[Shard(0)])?)?.to_device(&device)
+    };
+    [Box::new(move |x| vmap(&x.expand_dims(0)?, function)), Box::new(on_mesh)]
+}
+
 #[test]
 fn an_infinite_slope_where_nothing_is_used_gives_zero() -> Result<()> {
+    const PICKS_BY_DATA: [usize; 3] = [7, 11, 12];
     fn second(y: &Tensor) -> Result<Tensor> {
         y.take(&Tensor::new([2], y.device())?, 0)
     }
@@ -32,6 +44,11 @@ fn an_infinite_slope_where_nothing_is_used_gives_zero() -> Result<()> {
         for (at, (function, slope)) in functions.into_iter().enumerate() {
             let got = doubles(&grad(&x, |x| function(x)?.sum(..))?)?;
             assert!(got[..2] == [0.0; 2] && (got[2] - slope).abs() < 1e-15, "function {at}: {got:?}");
+            for (form, function) in
+                elsewhere(function, device).iter().enumerate().filter(|_| !PICKS_BY_DATA.contains(&at))
+            {
+                assert_eq!(doubles(&grad(&x, |x| function(x)?.sum(..))?)?, got, "function {at}, form {form}");
+            }
         }
         let curvature = grad(&x, |x| grad(x, |x| functions[0].0(x)?.sum(..))?.sum(..))?;
         assert_eq!(doubles(&curvature)?, [0.0, 0.0, -1.0 / 32.0]);
@@ -45,7 +62,7 @@ fn an_infinite_slope_where_nothing_is_used_gives_zero() -> Result<()> {
 
 /// Functions of [-1, 0, 4] whose last step has an infinite slope where it meets a constant. Each comes with the sum of
 /// its tangents along [1, 1, 1].
-const STEEP_AT_CONSTANTS: [(Function, f64); 20] = {
+const STEEP_AT_CONSTANTS: [(Function, f64); 22] = {
     fn positive(x: &Tensor) -> Result<Tensor> {
         x.gt(0)?.select(x, 0)
     }
@@ -74,6 +91,8 @@ const STEEP_AT_CONSTANTS: [(Function, f64); 20] = {
         (|x| positive(x)?.hypot(0)?.sqrt(), 0.25),
         (|x| positive(x)?.log()?.logaddexp(f64::NEG_INFINITY)?.exp()?.sqrt(), 0.25),
         (|x| vmap(x, positive)?.sqrt(), 0.25),
+        (|x| positive(x)?.cast(DType::ComplexF64)?.sqrt()?.real(), 0.25),
+        (|x| x.slice(s![..0])?.sum(..)?.sqrt(), 0.0),
         // The same through shapes that are unknown at level 2.
         (|x| positive(&x.masked_select(&x.lt(9)?)?)?.sqrt(), 0.25),
         (|x| positive(x)?.masked_select(&x.lt(9)?)?.roll(1, 0)?.pad([(1, 0)], 0)?.sqrt(), 0.25),
@@ -82,12 +101,17 @@ const STEEP_AT_CONSTANTS: [(Function, f64); 20] = {
 
 #[test]
 fn an_infinite_slope_at_a_constant_gives_a_tangent_of_zero() -> Result<()> {
+    const FIRST_UNKNOWN_SHAPE: usize = 20;
     everywhere(|device| {
         let x = Tensor::new([-1.0, 0.0, 4.0], device)?;
         let dx = x.ones_like()?;
         for (at, (function, slope)) in STEEP_AT_CONSTANTS.into_iter().enumerate() {
             let got = jvp(&x, &dx, function)?.1;
             assert!((got.sum(..)?.item::<f64>()? - slope).abs() < 1e-15, "function {at}: {got}");
+            for (form, function) in elsewhere(function, device).iter().enumerate().filter(|_| at < FIRST_UNKNOWN_SHAPE)
+            {
+                assert_eq!(doubles(&jvp(&x, &dx, function)?.1)?, doubles(&got)?, "function {at}, form {form}");
+            }
             let of_each = vmap(&Tensor::stack([&dx, &(&dx * 2)], 0)?, |dx| jvp(&x, dx, function)?.1.sum(..))?;
             assert!(
                 of_each.allclose(Tensor::new([slope, 2.0 * slope], device)?, 0.0, 1e-15)?,
@@ -99,6 +123,23 @@ fn an_infinite_slope_at_a_constant_gives_a_tangent_of_zero() -> Result<()> {
         // A zero that was computed meets the slope, and so does an element that only one term leaves constant.
         assert!(doubles(&jvp(&x, &dx, |x| (x * 0.0).sqrt())?.1)?[2].is_nan());
         assert_eq!(doubles(&jvp(&x, &dx, |x| (x.relu()? + x).sqrt())?.1)?[1], f64::INFINITY);
+        Ok(())
+    })
+}
+
+#[test]
+fn what_is_left_out_or_constant_stays_known_on_another_device() -> Result<()> {
+    everywhere(|device| {
+        let (x, other) = (Tensor::new([-1.0, 4.0], device)?, device.isolated()?);
+        let mesh = Mesh::local(&[device.clone(), other.clone()], [2])?;
+        let moves: [&dyn Fn(Tensor) -> Result<Tensor>; 3] =
+            [&|x| x.to_device(&other), &|x| x.distribute(&mesh, &[Shard(0)]), &|x| {
+                x.distribute(&mesh, &[Shard(0)])?.to_device(&other)
+            }];
+        for (at, moved) in moves.into_iter().enumerate() {
+            assert_eq!(doubles(&grad(&x, |x| moved(x.sqrt()?)?.slice(s![1]))?)?, [0.0, 0.25], "move {at}");
+            assert_eq!(doubles(&jvp(&x, &x, |x| moved(x.relu()?)?.sqrt())?.1)?, [0.0, 1.0], "move {at}");
+        }
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 pub mod differences;
 mod factors;
 mod left_out;
+mod products;
 
 use std::collections::BTreeMap;
 
@@ -69,8 +70,10 @@ fn corners_have_the_usual_values() -> Result<()> {
 #[test]
 fn a_power_has_its_mixed_derivative_at_an_exponent_of_0() -> Result<()> {
     let a = Tensor::new(2.0, &device())?;
-    let mixed = grad(&a.zeros_like()?, |b| grad(&a, |a| a.pow(b)))?;
-    assert_eq!(mixed.item::<f64>()?, 0.5);
+    for dtype in [DType::F64, DType::ComplexF64] {
+        let mixed = grad(&a.zeros_like()?, |b| grad(&a, |a| a.cast(dtype)?.pow(b)?.real()))?;
+        assert_eq!(mixed.item::<f64>()?, 0.5, "{dtype}");
+    }
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use latens_ir::{Dims, err};
 
 pub use self::rules::record;
-use crate::grad::vjp;
+use crate::grad::{note_moves, tangents};
 use crate::record::{Input, View};
 use crate::traced::{Mark, Transform, next_serial};
 use crate::{Error, Result, Tensor};
@@ -100,10 +100,10 @@ impl Batch {
         let result = change(self, later.below(tensor))?;
         Ok(match later {
             Transform::Forward(pass) => {
-                let changed = pass.tangent(tensor).map(|tangent| change(self, &tangent.tensor)).transpose()?;
-                pass.mark(result, changed.map(Into::into))
+                let changed = |tangent| tangents::moved(tangent, tensor.shape()?, move |x| change(self, x));
+                pass.mark(result, pass.tangent(tensor).map(changed).transpose()?)
             }
-            Transform::Reverse(tape) => tape.push_rule(tensor, result, vjp(move |g| Ok(vec![Some(inverse(self, g)?)]))),
+            Transform::Reverse(tape) => note_moves(tape, [(tensor, move |g: &Tensor| inverse(self, g))], result)?,
             Transform::Batch(_) => unreachable!("it is no derivative"),
         })
     }

@@ -151,7 +151,10 @@ pub fn general_power(base: &Tensor, exponent: &Tensor, dtype: DType) -> Result<T
         w.eq(0)?.select(1, (z.eq(0)? & w.real()?.gt(0)?).select(0, power)?)
     };
     let chain = |g: &Tensor, [z, w]: [&Tensor; 2], y: &Tensor| {
-        let in_base = w * z.pow(w.eq(0)?.select(0, w - 1)?)?;
+        // At an exponent of 0, z^(w - 1) could overflow alone. The quotient is 0 there, and has the right slope in w.
+        let divides = w.eq(0)? & z.ne(0)? & z.isfinite()?;
+        let quotient = w * y / divides.select(z, 1)?;
+        let in_base = divides.select(quotient, w * z.pow(w.eq(0)?.select(0, w - 1)?)?)?;
         Ok([g * in_base, g * (y * z.eq(0)?.select(1, z)?.log()?)])
     };
     holomorphic([&base.cast(DType::ComplexF64)?, &exponent.cast(DType::ComplexF64)?], forward, chain)?.cast(dtype)

@@ -29,6 +29,7 @@ pub(crate) use self::own_rule::{
 };
 pub(crate) use self::recording::Recording;
 pub(crate) use self::reverse::{note_map, note_moves, note_update, note_view, record_on_tape};
+pub(crate) use self::scans::curvature;
 pub(crate) use self::support::Reach;
 pub(crate) use self::tape::{Session, Tape};
 use crate::{Error, Result, Tensor};

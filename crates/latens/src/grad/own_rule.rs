@@ -47,7 +47,20 @@ pub fn link(inputs: &[&Tensor], results: Vec<Tensor>, rule: Rule, reach: Reach) 
     let transform = Transform::innermost(inputs.iter().copied().chain(&mapped)).expect("an input is traced");
     let inner: SmallVec<[_; 3]> = inputs.iter().map(|input| transform.below(input)).collect();
     match transform {
-        Transform::Batch(batch) => link_examples(batch, inputs, &inner, &results, rule, reach),
+        // An operand's cotangent must be confined before it is summed over its repeats.
+        Transform::Batch(batch) if reach == Reach::Elementwise => {
+            let shape = results[0].shape()?;
+            let stack = |input: &&Tensor| match input.shape()? == shape {
+                true => batch.stack(input),
+                false => batch.stack(&input.broadcast_to(shape)?),
+            };
+            let stacks = inputs.iter().map(stack).collect::<Result<Vec<_>>>()?;
+            link_examples(batch, &Vec::from_iter(&stacks), &vec![true; stacks.len()], &results, rule, reach)
+        }
+        Transform::Batch(batch) => {
+            let is_mapped = Vec::from_iter(inputs.iter().map(|input| batch.maps(input)));
+            link_examples(batch, &inner, &is_mapped, &results, rule, reach)
+        }
         Transform::Forward(pass) => {
             let results = link(&inner, results, rule, reach)?;
             Ok(pass.link(inputs, rule(&inner, &results), results))
@@ -63,21 +76,18 @@ pub fn link(inputs: &[&Tensor], results: Vec<Tensor>, rule: Rule, reach: Reach) 
 /// Links the stacks of all examples, by a rule that applies `rule` to each.
 fn link_examples(
     batch: Batch,
-    inputs: &[&Tensor],
     stacks: &[&Tensor],
+    is_mapped: &[bool],
     results: &[Tensor],
     rule: Rule,
     reach: Reach,
 ) -> Result<Vec<Tensor>> {
-    let is_mapped = Vec::from_iter(inputs.iter().map(|input| batch.maps(input)));
-    let is_aligned = |input: &&Tensor| batch.maps(input) && input.known_shape() == results[0].known_shape();
-    let reach = if reach == Reach::Elementwise && inputs.iter().all(is_aligned) { reach } else { Reach::Whole };
     let of_stacks = |stacks: &[&Tensor], results: &[Tensor]| -> Vjp {
         let example = |(&stack, &is_mapped): (&&Tensor, &bool)| match is_mapped {
             true => batch.mark(stack.clone()),
             false => stack.clone(),
         };
-        let inputs = Vec::from_iter(stacks.iter().zip(&is_mapped).map(example));
+        let inputs = Vec::from_iter(stacks.iter().zip(is_mapped).map(example));
         let results = Vec::from_iter(results.iter().map(|result| batch.mark(result.clone())));
         let of_example = rule(&Vec::from_iter(&inputs), &results);
         let targets = Vec::from_iter(inputs.iter().map(Target::of).zip(is_mapped.iter().copied()));
@@ -196,7 +206,7 @@ pub fn moving(x: &Tensor, primal: &dyn Fn(&Tensor, usize) -> Result<Tensor>) -> 
     }
     let batches = Vec::from_iter(x.batches());
     let moved = batches.iter().rfold(primal(x.unmarked(), batches.len())?, |stack, batch| batch.mark(stack));
-    attach(x, moved, |x, _| {
+    attach_with(Reach::Moves, x, moved, |x, _| {
         let place = Place::of(x);
         vjp(move |g| Ok(vec![Some(place.receive(g)?)]))
     })

@@ -38,6 +38,7 @@ pub fn of_op(apply: &Apply, inputs: &[Input], given: &[Option<&Tangent>], result
             return Ok(vec![of_map(op, apply.guard.as_ref(), inputs, given, result)?]);
         }
         Op::UpdateSlice(region) => return Ok(vec![Some(of_update(&linear, region, given, result)?)]),
+        Op::Primitive(Primitive::Reduce { .. }) if inputs[0].shape()?.contains(&0) => return Ok(vec![None]),
         Op::Primitive(Primitive::Scan(ReduceOp::Sum, _)) => {
             present().map(|(at, tangent)| term(at, &tangent.tensor.contiguous()?)).collect::<Result<_>>()?
         }
@@ -149,12 +150,16 @@ pub fn of_join(parts: &[(&Tensor, Option<&Tangent>)], axis: usize, result: &Tens
     Ok(Tangent { support: assembled(&given, result, join)?, tensor })
 }
 
-/// The tangent of a roll of a tensor of `shape`.
-pub fn of_roll(tangent: &Tangent, shape: &[usize], axis: usize, moved: usize) -> Result<Tangent> {
-    let rolled = |support: &Support| support.moved(shape, move |mask| mask.roll(moved, axis));
+/// What `rearrange` makes of the `tangent` of a tensor of `shape`. It takes a mask as it does a tangent.
+pub fn moved(
+    tangent: &Tangent,
+    shape: &[usize],
+    rearrange: impl Fn(&Tensor) -> Result<Tensor> + Send + 'static,
+) -> Result<Tangent> {
+    let tensor = rearrange(&tangent.tensor)?;
     Ok(Tangent {
-        tensor: tangent.tensor.roll(moved, axis)?,
-        support: tangent.support.as_ref().map(rolled).transpose()?,
+        tensor,
+        support: tangent.support.as_ref().map(|support| support.moved(shape, rearrange)).transpose()?,
     })
 }
 

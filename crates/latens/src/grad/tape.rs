@@ -8,13 +8,10 @@ use std::thread::ThreadId;
 
 use latens_runtime::call::site;
 use parking_lot::Mutex;
-use smallvec::smallvec;
 
 use super::cotangent::Target;
-use super::own_rule::Vjp;
 use super::recording::{Backward, Ends, Entry, Recording, Rule};
-use super::reverse::{Edge, backward_of};
-use super::support::Reach;
+use super::reverse::Edge;
 use crate::record::Results;
 use crate::traced::{Mark, Transform, next_serial};
 use crate::{Result, Tensor};
@@ -63,11 +60,6 @@ impl Tape {
     /// Notes an op that has a `rule` for all of its inputs. Returns its results, with the floats among them on this tape.
     pub fn push(self: &Arc<Self>, inputs: &[&Tensor], results: Results, rule: Rule) -> Results {
         self.push_with(inputs, results, Backward::Rule(rule))
-    }
-
-    /// The same, for an op of one input and one result that no other transform is to see.
-    pub fn push_rule(self: &Arc<Self>, input: &Tensor, result: Tensor, vjp: Vjp) -> Tensor {
-        self.push(&[input], smallvec![result], backward_of(vjp, Reach::Whole, &[])).swap_remove(0)
     }
 
     /// The same, for a rule that [continues](Backward::Continuing). Every input must be on this tape.

@@ -40,8 +40,11 @@ impl Tensor {
         let Some(Traced { inner, mark }) = self.outermost() else { return self.live().joined_anew(axis, moved) };
         match mark {
             Mark::Mapped { batch, .. } => Ok(batch.mark(inner.rolled(axis + 1, moved)?)),
-            Mark::Dual { pass, tangent } => Ok(pass
-                .mark_linear(inner.rolled(axis, moved)?, grad::tangents::of_roll(tangent, self.shape()?, axis, moved))),
+            Mark::Dual { pass, tangent } => {
+                let result = inner.rolled(axis, moved)?;
+                Ok(pass
+                    .mark_linear(result, grad::tangents::moved(tangent, self.shape()?, move |x| x.roll(moved, axis))))
+            }
             Mark::Taped { tape, .. } => {
                 let rest = self.shape()?[axis] - moved;
                 let back = move |g: &Tensor| if g.has_own_shape() { g.rolled(axis, rest) } else { g.roll(rest, axis) };

@@ -194,9 +194,9 @@ impl Tensor {
         if placements == *own {
             return Ok(self.clone());
         }
-        let cut =
-            |_: [&Tensor; 1]| Ok(shards.sharding.with(&placements).into_tensor(shards.moved(&placements, false)?));
-        grad::with_formula([self], cut, |_, _, g| Ok([g.clone()]))
+        let cut = shards.sharding.with(&placements).into_tensor(shards.moved(&placements, false)?);
+        let same = |_: &[&Tensor], _: &[Tensor]| grad::vjp(|g| Ok(vec![Some(g.clone())]));
+        Ok(grad::with_moving_rule(&[self], &|_| Ok(vec![cut.clone()]), &same)?.swap_remove(0))
     }
 
     /// The same tensor with no `Partial`. If its last axis is to be whole, a device's share is moved to the first
