@@ -27,10 +27,25 @@ fn smooth_functions_have_their_gradients_at_repeated_values() -> Result<()> {
     }
     for (through, _) in &pairs[..2] {
         let curvature = |a: &Tensor| latens::hessian(a, |a| through(a)?.sum(..))?.isnan()?.any(..)?.item::<bool>();
-        assert!(curvature(&repeated)? && !curvature(&(&repeated + 0.1 * q.square()?))?);
+        let scalar = Tensor::eye(4, DType::F64, &device)?;
+        assert!(curvature(&repeated)? && curvature(&scalar)? && !curvature(&(&repeated + 0.1 * q.square()?))?);
     }
     let of_zeros = grad(&q.zeros_like()?, |a| a.svd().and_then(|svd| (svd.u * svd.s).matmul(&svd.vh)?.sum(..)))?;
     assert!(of_zeros.isfinite()?.all(..)?.item::<bool>()?);
+    Ok(())
+}
+
+#[test]
+fn the_last_column_of_a_square_qr_may_depend_on_the_others() -> Result<()> {
+    // The square of Q's first element is a² / (a² + c²), for a first column [a, c].
+    for rows in [[[2.0, 2.0], [2.0, 2.0]], [[2.0, 0.0], [2.0, 0.0]]] {
+        let a = Tensor::new(rows, &device())?;
+        let expected = Tensor::new([[0.25, 0.0], [-0.25, 0.0]], a.device())?;
+        for at in [0, 1] {
+            let got = grad(&a, |a| a.qr()?.q.slice(s![at, at])?.square())?;
+            assert!(got.allclose(&expected, 0.0, 1e-14)?, "{got}");
+        }
+    }
     Ok(())
 }
 

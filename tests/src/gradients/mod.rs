@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use latens::random::{Distribution::Normal, Rng};
 use latens::shard::Placement::*;
 use latens::testing::pause;
-use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor, grad, s, value_and_grad};
+use latens::{AsyncLevel, DType, Device, ErrorKind, Result, Tensor, grad, hessian, jacobian, s, value_and_grad};
 
 use self::differences::*;
 use crate::support::*;
@@ -74,6 +74,23 @@ fn a_power_has_its_mixed_derivative_at_an_exponent_of_0() -> Result<()> {
         let mixed = grad(&a.zeros_like()?, |b| grad(&a, |a| a.cast(dtype)?.pow(b)?.real()))?;
         assert_eq!(mixed.item::<f64>()?, 0.5, "{dtype}");
     }
+    Ok(())
+}
+
+#[test]
+fn higher_derivatives_are_right_where_only_a_step_on_the_way_has_a_corner() -> Result<()> {
+    let device = device();
+    let curvature = |function: &dyn Fn(&Tensor) -> Result<Tensor>| {
+        let re = Tensor::new([4.0, -4.0], &device)?;
+        doubles(&hessian(&re.zeros_like()?, |im| function(&Tensor::complex(&re, im)?))?)
+    };
+    let is_near = |got: Vec<f64>, expected: [f64; 4]| got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-15);
+    // These are the roots of 32 + a² + b², and of 16 + (a - b)² / 4.
+    assert!(is_near(curvature(&|z| z.norm(..))?, [1.0, 0.0, 0.0, 1.0].map(|x| x / 32_f64.sqrt())));
+    assert!(is_near(curvature(&|z| z.std(..))?, [1.0, -1.0, -1.0, 1.0].map(|x| x / 16.0)));
+    // x / sqrt(x² + 1) is x - x³ / 2 near 0.
+    let third = jacobian(&Tensor::new([0.0], &device)?, |x| hessian(x, |x| x.rms_norm(0, 1.0)))?;
+    assert_eq!(doubles(&third)?, [-3.0]);
     Ok(())
 }
 

@@ -23,5 +23,5 @@ pub(crate) use self::hermitian::eigh;
 pub(crate) use self::host::{interleave, upload};
 pub(crate) use self::linalg::{polar, solve, solve_triangular};
 pub(crate) use self::pair::{from_number, known_shape, pair};
-pub(crate) use self::reduce::product;
+pub(crate) use self::reduce::{product, with_slopes_of_norm};
 pub(crate) use self::split::{admit, are_plain, bilinear, defer, flattened, partwise, record, refusal, regrouped};

@@ -1,10 +1,11 @@
-//! The product of complex numbers.
+//! The product and the norm of complex numbers.
 
 use latens_ir::{Dims, MapOp};
 
 use super::arithmetic::Scaled;
 use super::pair;
 use crate::args::AxisList;
+use crate::grad::{attach, vjp};
 use crate::{DType, Keep, Result, Tensor};
 
 /// The product over `axes`, which are kept. It multiplies halves together, and keeps the exponents apart, so that a
@@ -26,4 +27,12 @@ pub fn product(z: &Tensor, axes: &AxisList) -> Result<Tensor> {
         len = half;
     }
     factors.map_parts(|part| part.binary(MapOp::Ldexp, total.cast(part.dtype())?))?.reshaped(&kept)
+}
+
+/// `value`, which is untraced, with the derivatives of `factor` times the norm of `z` over `axes`. The norm of one part
+/// alone has no second derivative where that part is 0.
+pub fn with_slopes_of_norm(value: Tensor, z: &Tensor, axes: &AxisList, factor: f64) -> Result<Tensor> {
+    let folded = Vec::from_iter([0].into_iter().chain(axes.among(z.ndim()?)?.iter().map(|axis| axis + 1)));
+    let norm = Tensor::stack(z.reals(), 0)?.norm(folded)?.reshaped(value.shape()?)?;
+    attach(&norm, value, |_, _| vjp(move |g| Ok(vec![Some(g * factor)])))
 }

@@ -8,7 +8,7 @@ use smallvec::smallvec;
 use super::Triangle;
 use super::scaling::peaks;
 use crate::grad::{Cotangent, Vjp, attach, vjp};
-use crate::ops::{float_limits, matrix_shape};
+use crate::ops::{float_limits, iota, matrix_shape};
 use crate::{Keep, Result, Tensor};
 
 /// Computed values that are equal in truth differ by up to this many times ε times the largest.
@@ -31,7 +31,7 @@ fn rule<const N: usize>(
     })
 }
 
-/// The rule for Q and R. The leading square of R must be invertible.
+/// The rule for Q and R. The leading square of R must be invertible, but for its last column if Q is square.
 pub fn qr(_: &[&Tensor], factors: &[Tensor]) -> Vjp {
     rule(factors, |[q, r], [of_q, of_r]| {
         let (_, side, columns) = matrix_shape(&r)?;
@@ -43,11 +43,21 @@ pub fn qr(_: &[&Tensor], factors: &[Tensor]) -> Vjp {
         if columns > side {
             of_q += q.matmul(&r.narrow(last, side, columns - side)?.matmul(&of_further.matrix_transpose()?)?)?;
         }
-        let square = r.narrow(last, 0, side)?;
-        let m =
-            square.matmul(&of_r.narrow(last, 0, side)?.matrix_transpose()?)? - of_q.matrix_transpose()?.matmul(&q)?;
-        let sides = of_q + q.matmul(&(m.tril(0)? + m.tril(-1)?.matrix_transpose()?))?;
-        let leading = square.solve_triangular(&sides.matrix_transpose()?, Triangle::Upper)?.matrix_transpose()?;
+        let (mut square, of_square) = (r.narrow(last, 0, side)?, of_r.narrow(last, 0, side)?);
+        let within = q.matrix_transpose()?.matmul(&of_q)?;
+        let m = &within - of_square.matmul(&square.matrix_transpose()?)?;
+        let turns = (&m - m.matrix_transpose()?).tril(-1)?;
+        let over_square = |x: &Tensor, square: &Tensor| {
+            square.solve_triangular(&x.matrix_transpose()?, Triangle::Upper)?.matrix_transpose()
+        };
+        let leading = if matrix_shape(&q)?.1 > side {
+            q.matmul(&of_square)? + over_square(&(of_q + q.matmul(&(turns - within))?), &square)?
+        } else {
+            // The other columns of Q fix its last, so the last pivot divides only zeros.
+            let is_last = iota(&[side, side], &square)?.eq((side * side).saturating_sub(1))?;
+            square = is_last.select(1, square)?;
+            q.matmul(&(of_square + over_square(&turns, &square)?))?
+        };
         if columns > side { Tensor::concat([leading, q.matmul(&of_further)?], last) } else { Ok(leading) }
     })
 }
@@ -115,10 +125,10 @@ pub fn tie(row: &Tensor) -> Result<Tensor> {
     (peaks(&row.detach()?, &[row.ndim()? - 1])? * error).checked()
 }
 
-/// `x` over `gaps`, and 0 where those are within `tie`.
+/// `x` over `gaps`, and 0 where those are within `tie`. A NaN stays, as [`without_slope_at_ties`] needs.
 pub fn over(x: &Tensor, gaps: &Tensor, tie: &Tensor) -> Result<Tensor> {
-    let is_tied = gaps.abs()?.le(tie)?;
-    is_tied.select(0, x / is_tied.select(1, gaps)?)
+    let gaps = gaps.abs()?.le(tie)?.select(f64::INFINITY, gaps)?;
+    x.map_parts(|part| (part / &gaps).checked())
 }
 
 fn sum<const N: usize>(terms: [Option<Result<Tensor>>; N]) -> Result<Tensor> {

@@ -7,7 +7,7 @@ use super::reduce::{fold, wide_float};
 use crate::args::{Argument, AxisList};
 use crate::grad::{Cotangent, Vjp, attach, keeping, vjp, with_rule};
 use crate::record::{call, op};
-use crate::{Axes, DType, Result, Tensor};
+use crate::{Axes, DType, Result, Tensor, complex};
 
 /// Statistics. Integers and bools give `F32`, and an empty axis gives NaN. No step on the way overflows or underflows.
 impl Tensor {
@@ -88,13 +88,20 @@ impl Tensor {
         let dtype = self.dtype().or_float().part();
         op(name, [self], Ok(dtype), move |[x]| {
             ensure!(correction >= 0.0, InvalidArgument, "the correction is {correction}, but must be 0 or more");
+            let freedom = (x.count_along(&axes)? as f64 - correction).max(0.0);
             let of_real = |x: &Tensor| {
                 let x = x.cast(wide_float(x.dtype()))?;
-                let moments = Moments::of(&x, &axes, 0.0)?;
-                let freedom = (moments.count as f64 - correction).max(0.0);
-                measure(&moments, &x, freedom)?.cast(dtype)?.without_folded(&axes)
+                measure(&Moments::of(&x, &axes, 0.0)?, &x, freedom)?.cast(dtype)?.without_folded(&axes)
             };
-            x.parts().map_or_else(|| of_real(x), |[re, im]| of_real(re)?.binary(join, of_real(im)?))
+            match x.parts() {
+                None => of_real(x),
+                Some([re, im]) if join == MapOp::Hypot && (re.is_traced() || im.is_traced()) => {
+                    let value = of_real(re.untraced())?.hypot(of_real(im.untraced())?)?;
+                    let deviations = x - x.mean(&axes.keeping(true))?;
+                    complex::with_slopes_of_norm(value, &deviations, &axes, freedom.sqrt().recip())
+                }
+                Some([re, im]) => of_real(re)?.binary(join, of_real(im)?),
+            }
         })
     }
 }

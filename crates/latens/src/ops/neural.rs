@@ -71,8 +71,9 @@ impl Tensor {
                 let scaled = x * &scale;
                 let mean_square = fold(ReduceOp::Dot, x.dtype(), &[&scaled, &scaled], &axes)? / x.count_along(&axes)?;
                 let floor = scale * floor;
-                let spread = floor.ternary(MapOp::MulAdd, &floor, mean_square)?.sqrt()?.maximum(&floor)?;
-                Ok(scaled / spread)
+                let spread = floor.ternary(MapOp::MulAdd, &floor, mean_square)?.sqrt()?;
+                // The floor's square may underflow. At a tie, `maximum` would halve the slope.
+                Ok(scaled / spread.lt(&floor)?.select(floor, spread)?)
             })
         })
     }

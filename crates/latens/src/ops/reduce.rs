@@ -50,7 +50,14 @@ impl Tensor {
         let axes = axes.list();
         let dtype = self.dtype().or_float().part();
         op("norm", [self], Ok(dtype), move |[x]| match x.parts() {
-            Some([re, im]) => re.norm(&axes)?.hypot(im.norm(&axes)?),
+            Some([re, im]) => {
+                let norm = re.untraced().norm(&axes)?.hypot(im.untraced().norm(&axes)?)?;
+                if re.is_traced() || im.is_traced() {
+                    complex::with_slopes_of_norm(norm, x, &axes, 1.0)
+                } else {
+                    Ok(norm)
+                }
+            }
             None if x.dtype().is_float() => fold(ReduceOp::Norm, dtype, &[x], &axes),
             // No integer's square leaves the range of `F64`.
             None => fold(ReduceOp::Dot, DType::F64, &[x, x], &axes)?.sqrt()?.cast(dtype),
