@@ -6,9 +6,10 @@ use latens::{AsyncLevel, DType, Device, Result, Tensor, grad, jvp, s, vmap};
 use crate::support::*;
 
 type Function = fn(&Tensor) -> Result<Tensor>;
+type Closure = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
 
 /// `function` under `vmap`, and on a mesh.
-fn elsewhere(function: Function, device: &Device) -> [Box<dyn Fn(&Tensor) -> Result<Tensor>>; 2] {
+fn elsewhere(function: Function, device: &Device) -> [Closure; 2] {
     let device = device.clone();
     let on_mesh = move |x: &Tensor| {
         let mesh = Mesh::local(&[device.clone(), device.isolated()?], [2])?;

@@ -97,7 +97,7 @@ impl Tensor {
                 None => of_real(x),
                 Some([re, im]) if join == MapOp::Hypot && (re.is_traced() || im.is_traced()) => {
                     let value = of_real(re.untraced())?.hypot(of_real(im.untraced())?)?;
-                    let deviations = x - x.mean(&axes.keeping(true))?;
+                    let deviations = x - x.mean(axes.keeping(true))?;
                     complex::with_slopes_of_norm(value, &deviations, &axes, freedom.sqrt().recip())
                 }
                 Some([re, im]) => of_real(re)?.binary(join, of_real(im)?),
