@@ -9,7 +9,7 @@ type Function = fn(&Tensor) -> Result<Tensor>;
 /// The derivative of the product of `x`, once for each of the elements at `places`.
 fn derivative(x: &[f64], places: &[usize]) -> f64 {
     let is_distinct = |(at, place): (usize, &usize)| *place < x.len() && !places[..at].contains(place);
-    let others = (0..x.len()).filter(|at| !places.contains(at)).map(|at| x[at]);
+    let others = (0..x.len()).rev().filter(|at| !places.contains(at)).map(|at| x[at]);
     if places.iter().enumerate().all(is_distinct) { others.product() } else { 0.0 }
 }
 
@@ -48,5 +48,25 @@ fn a_products_curvature_is_right_over_any_axes_though_its_first_factors_overflow
     let slope = |x: &Tensor| grad(x, |x| x.prod([2, 0])?.sum(..));
     // Along x itself, each product of 1,999 others grows by 1,999 times itself.
     assert!(jvp(&x, &x, slope)?.1.allclose(1999.0 / &x, 1e-12, 0.0)?);
+    Ok(())
+}
+
+#[test]
+fn derivatives_that_are_in_range_are_right_where_the_product_is_not() -> Result<()> {
+    let functions: [Function; 2] = [|x| x.prod(..), |x| x.cast(DType::ComplexF64)?.prod(..)?.real()];
+    for point in [[1e-200, 3e-200, 2.0, 5.0], [1e200, 3e200, 2.0, 0.0]] {
+        let x = Tensor::new(point, &device())?;
+        for function in functions {
+            let orders = [grad(&x, function)?, hessian(&x, function)?, jacobian(&x, |x| hessian(x, function))?];
+            for (order, all) in (1..).zip(orders) {
+                for (at, got) in doubles(&all)?.into_iter().enumerate() {
+                    let places = Vec::from_iter((0..order).map(|digit| at >> (2 * digit) & 3));
+                    let expected = derivative(&point, &places);
+                    let is_right = got == expected || (got - expected).abs() < 1e-14 * expected.abs();
+                    assert!(is_right || expected.is_infinite(), "{point:?} by {places:?}: {got}, not {expected}");
+                }
+            }
+        }
+    }
     Ok(())
 }

@@ -19,6 +19,7 @@ mod split;
 pub(crate) use self::arithmetic::{are_close, sign};
 pub(crate) use self::elementwise::map;
 pub(crate) use self::functions::power;
+pub(crate) use self::gradient::{Pullback, with_rule};
 pub(crate) use self::hermitian::eigh;
 pub(crate) use self::host::{interleave, upload};
 pub(crate) use self::linalg::{polar, solve, solve_triangular};

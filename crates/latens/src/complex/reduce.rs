@@ -3,14 +3,22 @@
 use latens_ir::{Dims, MapOp};
 
 use super::arithmetic::Scaled;
-use super::pair;
+use super::{Pullback, pair, with_rule};
 use crate::args::AxisList;
-use crate::grad::{attach, vjp};
+use crate::grad::{Reach, attach, slope_of_others, vjp};
 use crate::{DType, Keep, Result, Tensor};
 
-/// The product over `axes`, which are kept. It multiplies halves together, and keeps the exponents apart, so that a
-/// partial product neither overflows nor underflows.
+/// The product over `axes`, which are kept.
 pub fn product(z: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    let rule = |inputs: Vec<Tensor>, _| -> Pullback {
+        let axes = axes.clone();
+        Box::new(move |g| Ok(vec![g * slope_of_others(&inputs[0], &[], &axes)?.conj()?]))
+    };
+    with_rule(Reach::Whole, &[z], |inputs| by_halves(&inputs[0], axes), rule)
+}
+
+/// It keeps the exponents apart, so that a partial product neither overflows nor underflows.
+fn by_halves(z: &Tensor, axes: &AxisList) -> Result<Tensor> {
     let shape = z.shape()?;
     let folded = axes.among(shape.len())?;
     let kept: Dims = (0..shape.len()).map(|axis| if folded.contains(&axis) { 1 } else { shape[axis] }).collect();

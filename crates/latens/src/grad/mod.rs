@@ -7,6 +7,7 @@ mod maps;
 mod operand_vjp;
 mod order;
 mod own_rule;
+mod products;
 mod recording;
 mod reverse;
 mod rules;
@@ -27,9 +28,9 @@ pub(crate) use self::own_rule::{
     Rule, Vjp, attach, attach_elementwise, distinct, keeping, link, moving, vjp, with_elementwise_formula,
     with_formula, with_moving_rule, with_rule, without_rule,
 };
+pub(crate) use self::products::slope_of_others;
 pub(crate) use self::recording::Recording;
 pub(crate) use self::reverse::{note_map, note_moves, note_update, note_view, record_on_tape};
-pub(crate) use self::scans::curvature;
 pub(crate) use self::support::Reach;
 pub(crate) use self::tape::{Session, Tape};
 use crate::{Error, Result, Tensor};

@@ -67,7 +67,7 @@ fn divided_sums(g: &Tensor, x: &Tensor, divisors: &Tensor, axis: usize) -> Resul
 
 /// The slope along `dx` of the cotangent of `x` for `g`. That cotangent is the product of the earlier elements, times a
 /// weighted sum of products of the later ones.
-pub fn curvature(g: &Tensor, dx: &Tensor, x: &Tensor, axis: usize) -> Result<Tensor> {
+fn curvature(g: &Tensor, dx: &Tensor, x: &Tensor, axis: usize) -> Result<Tensor> {
     let factors = Factors::of(x, axis)?;
     let later = factors.backwards(&g.cast(DType::F64)?)?;
     let later_slopes = factors.backwards(&factors.next(&weighted(dx, &later)?)?)?;

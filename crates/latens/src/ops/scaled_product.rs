@@ -4,10 +4,9 @@ use std::f64::consts::LOG2_E;
 
 use latens_ir::{MapOp, ReduceOp};
 
-use super::make::iota;
 use super::reduce::fold;
 use crate::args::AxisList;
-use crate::grad::{attach, curvature, vjp};
+use crate::grad::{attach, slope_of_others, vjp};
 use crate::{DType, Result, Tensor};
 
 /// The product of this many significands is below 2^120, and so finite in any dtype that is worked in.
@@ -46,28 +45,6 @@ fn product_of_others(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
     attach(x, others.binary(MapOp::Ldexp, exponent - nonzero.unary(MapOp::Exponent)?)?, |x, _| {
         let x = x.clone();
         let axes = axes.clone();
-        vjp(move |dx| Ok(vec![Some(slope_of_others(dx, &x, &axes)?)]))
+        vjp(move |dx| Ok(vec![Some(slope_of_others(&x, std::slice::from_ref(dx), &axes)?)]))
     })
-}
-
-/// The slope of those products along `dx`. Their matrix of derivatives is symmetric, so this is their rule too.
-fn slope_of_others(dx: &Tensor, x: &Tensor, axes: &AxisList) -> Result<Tensor> {
-    let (folded, len) = (axes.among(x.ndim()?)?, x.count_along(axes)?);
-    if len < 2 {
-        return x.zeros_like();
-    }
-    let leading = Vec::from_iter(0..folded.len());
-    let in_front = |x: &Tensor| x.cast(DType::F64)?.moveaxis(&folded[..], &leading[..]);
-    let x = in_front(x)?;
-    let shape = [len, x.size()? / len];
-    let (rows, dx) = (x.reshape(shape)?, in_front(dx)?.reshape(shape)?);
-    // Each element loses a power of two, which keeps every running product near 1.
-    let logs = rows.untraced().abs()?.log2()?;
-    let totals = logs.isfinite()?.select(logs, 0)?.cumsum(0)?.round()?;
-    let exponents = &totals - totals.narrow(0, 0, len - 1)?.pad([(1, 0), (0, 0)], 0)?;
-    let scaled = |x: &Tensor| x.binary(MapOp::Ldexp, -&exponents);
-    let of_the_last = iota(&[len, 1], &rows)?.eq(len - 1)?.broadcast_to(shape)?;
-    let slopes = curvature(&of_the_last, &scaled(&dx)?, &scaled(&rows)?, 0)?;
-    let slopes = slopes.binary(MapOp::Ldexp, totals.narrow(0, len - 1, 1)? - &exponents)?;
-    slopes.reshape(x.shape()?)?.moveaxis(&leading[..], &folded[..])
 }
